@@ -103,6 +103,9 @@ class TrainingConfig(_ValidatedConfig):
         0.1, "fraction of selected tokens replaced by a random token", 0, 1, key="random_share"
     )
     mutation_probability: float = _define(0.02, "mean fraction of lexemes mutated", 0, 0.1)
+    edit_fraction: float = _define(
+        0.5, "fraction of lexeme rows with omitted, extra and misspelt tokens", 0, 1
+    )
     fragment_fraction: float = _define(
         0.0, "fraction of batches made of short fragments", 0, 1, key="fragment_share"
     )
@@ -149,6 +152,10 @@ class TrainingConfig(_ValidatedConfig):
                 f"`objective` every-token needs one layer and class tokens, but `layers` is "
                 f"{self.num_hidden_layers} and `tokenization` is {self.tokenization}"
             )
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        return super().from_dict({"edit_fraction": 0.0, **stored})  # a run that lacks the key had no edits
 
     def with_overrides(self, **options: Any) -> "TrainingConfig":
         """Return a copy with `options` applied. A step limit removes the epoch limit, and vice versa."""

@@ -18,7 +18,7 @@ from pathlib import Path, PurePosixPath
 
 import hf_codenet
 from hf_codenet.errors import InvalidFileError
-from hf_codenet.tokenization.lexer import classify_lexeme, lex_lexemes
+from hf_codenet.tokenization.lexer import classify_lexeme, lex_class_tokens, lex_lexemes
 from hf_codenet.tokenization.sources import decode_source
 
 # The main licence of each upstream project; Debian's copyright files list the exceptions.
@@ -80,6 +80,8 @@ PACKAGE_LICENSES = {
         "lighttpd": "BSD-3-Clause",
     },
 }
+BENCHMARK_DATASETS = ("itsp", "c-pack-ipas")  # `repair` is measured on these courses
+JUDGE_REPEAT_COUNT = 4  # judge programs are then about two fifths of the lexemes
 MAX_FILE_BYTES = 1 << 20
 MAX_PACKAGE_TOKENS = 2_600_000
 MAX_LITERAL_FRACTION = 0.3  # above this, a large file is a data table
@@ -155,10 +157,19 @@ def write_library_split(split, debian_directory, output_directory, mixture_file)
 
 def write_judge_programs(judge_c, judge_c_raw, mixture_file):
     with gzip.open(judge_c_raw, "rt") as lines:
-        for row in map(json.loads, lines):
+        rows = list(map(json.loads, lines))
+    for row in rows * JUDGE_REPEAT_COUNT:
+        if row["dataset"] not in BENCHMARK_DATASETS:
             write_row(mixture_file, row["code"], f"{row['dataset']}/{row['problem']}")
-    for row in hf_codenet.load_corpus(judge_c)["train"]:
-        write_row(mixture_file, row["text"], f"judge-c/{row['group']}")
+
+    # judge-c names no data set, so its benchmark problems are recognized by their programs.
+    benchmark_rows = (row for row in rows if row["dataset"] in BENCHMARK_DATASETS)
+    benchmark_texts = {" ".join(lex_class_tokens(row["code"])) for row in benchmark_rows}
+    class_token_rows = hf_codenet.load_corpus(judge_c)["train"].to_list()
+    benchmark_problems = {row["group"] for row in class_token_rows if row["text"] in benchmark_texts}
+    for row in class_token_rows:
+        if row["group"] not in benchmark_problems:
+            write_row(mixture_file, row["text"], f"judge-c/{row['group']}")
 
 
 def main():

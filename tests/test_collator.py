@@ -20,7 +20,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def lexeme_collator():
-    return DataCollatorForCodeMLM(build_tokenizer(tokenization="lexeme"), seed=0)
+    return DataCollatorForCodeMLM(build_tokenizer(tokenization="lexeme"), seed=0, edit_fraction=0)
 
 
 def test_masking_follows_notebook_recipe(tokenizer):
@@ -126,7 +126,7 @@ def test_slot_numbers_do_not_leak_masked_name(lexeme_collator):
     template = "{}; alpha_name; beta_name; gamma_name; beta_name;"
     batches = []
     for name in ("alpha_name", "gamma_name", "unseen_name"):
-        collator = DataCollatorForCodeMLM(tokenizer, mutation_probability=0, seed=0)
+        collator = DataCollatorForCodeMLM(tokenizer, mutation_probability=0, seed=0, edit_fraction=0)
         batches.append(collator(encode_lexemes(tokenizer, [template.format(name)]) * 2_000))
     is_masked = batches[0]["input_ids"][:, 0] == vocabulary.mask_token_id
     first, last, unseen = (batch["input_ids"][is_masked] for batch in batches)

@@ -50,6 +50,12 @@ def compute_extended_id(lexeme: str, class_token: str) -> int:
     return EXTENDED_ID_OFFSET + (spelling_hash << _GROUP_BITS) + group
 
 
+def draw_extended_ids(extended_ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the ids of random new spellings, each in the slot group of one of `extended_ids`."""
+    spelling_hashes = rng.integers(EXTENDED_ID_OFFSET >> _GROUP_BITS, size=len(extended_ids))
+    return EXTENDED_ID_OFFSET + (spelling_hashes << _GROUP_BITS) + get_slot_groups(extended_ids)
+
+
 def get_slot_groups(extended_ids: np.ndarray) -> np.ndarray:
     return extended_ids & ((1 << _GROUP_BITS) - 1)
 

@@ -100,12 +100,14 @@ class MicroBatchDataset(Dataset[MicroBatch]):
             _LONG_LENGTH_MULTIPLE if max_length > 256 else _LENGTH_MULTIPLE
         )
         input_ids = np.ascontiguousarray(
-            sequences.pad_to_array(vocabulary.pad_token_id, multiple)[:, :max_length]
+            sequences.pad_to_array(vocabulary.pad_token_id, multiple)[
+                :, : max_length + self.sampler.lookahead
+            ]
         )
-        masked_ids, labels = self._collator.mask_tokens(input_ids, rng)
+        masked_ids, labels = self._collator.mask_tokens(input_ids, rng, max_length, multiple)
         batch = {"input_ids": masked_ids, "labels": labels}
         # Without padding, attention needs no mask and can use its fastest kernel.
-        attention_mask = input_ids != vocabulary.pad_token_id
+        attention_mask = masked_ids != vocabulary.pad_token_id
         if self._objective == "every-token" or not attention_mask.all():
             batch["attention_mask"] = attention_mask
         if self._objective == "every-token":

@@ -11,10 +11,11 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_codenet.constants import IGNORE_INDEX
 from hf_codenet.errors import UserError, validate_range
-from hf_codenet.tokenization.sequences import TokenSequences
+from hf_codenet.tokenization.sequences import TokenSequences, round_up
 from hf_codenet.tokenization.slots import assign_slots, compute_extended_id
 from hf_codenet.tokenization.tokenizer import extract_vocabulary
 from hf_codenet.training.mutation import LexemeMutator
+from hf_codenet.training.token_edits import TokenEditor
 
 # The fractions of a lexeme model's rows in each view. The others have slots for unknown lexemes only.
 _CLASS_VIEW_FRACTION = 0.1
@@ -31,7 +32,8 @@ class DataCollatorForCodeMLM:
     Examples that already have `labels` are only padded.
 
     With a lexeme tokenizer, each row is masked at its own rate, from 0 to twice `mlm_probability`. Some
-    lexemes are also mutated, and every position has its original lexeme as its label.
+    lexemes are also mutated, and every position has its original lexeme as its label. In some rows, tokens
+    are omitted, added or misspelt: an extra token has the label `[PAD]`, and one before a gap `[mask]`.
 
     Args:
         tokenizer: A fast tokenizer, such as one from `build_tokenizer`.
@@ -41,6 +43,7 @@ class DataCollatorForCodeMLM:
         mutation_probability: For a lexeme tokenizer, the mean fraction of lexemes that are mutated.
         pad_to_multiple_of: Round the padded length up to a multiple of this.
         seed: The seed of the collator's own generator. By default masks follow torch's generator.
+        edit_fraction: For a lexeme tokenizer, the fraction of rows with omitted, extra and misspelt tokens.
 
     Raises:
         UserError: If a probability is out of range.
@@ -58,6 +61,7 @@ class DataCollatorForCodeMLM:
     mutation_probability: float = 0.02
     pad_to_multiple_of: int | None = None
     seed: int | None = None
+    edit_fraction: float = 0.5
 
     def __post_init__(self) -> None:
         validate_range("mlm_probability", self.mlm_probability, 0, 1)
@@ -66,6 +70,7 @@ class DataCollatorForCodeMLM:
             "random_replace_prob", self.random_replace_prob, 0, round(1 - self.mask_replace_prob, 9)
         )
         validate_range("mutation_probability", self.mutation_probability, 0, 0.1)
+        validate_range("edit_fraction", self.edit_fraction, 0, 1)
         self.vocabulary = extract_vocabulary(self.tokenizer)
         self._special_token_ids = np.array(sorted(self.vocabulary.special_token_ids))
         self._non_special_token_ids = np.array(list(self.vocabulary.token_to_id.values()))
@@ -83,16 +88,25 @@ class DataCollatorForCodeMLM:
             labels = self._pad([row["labels"] for row in rows], IGNORE_INDEX)
             masked_ids, labels = self._replace_extended_ids(input_ids, labels, None)
         else:
-            masked_ids, labels = self.mask_tokens(input_ids, self._create_generator())
-        attention_mask = (input_ids != self.vocabulary.pad_token_id).astype(np.int64)
+            max_length = max(self.tokenizer.model_max_length, input_ids.shape[1])
+            masked_ids, labels = self.mask_tokens(input_ids, self._create_generator(), max_length)
+        attention_mask = (masked_ids != self.vocabulary.pad_token_id).astype(np.int64)
         arrays = {"input_ids": masked_ids, "attention_mask": attention_mask, "labels": labels}
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def mask_tokens(self, input_ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Return the inputs and labels for a padded (batch, length) array."""
+    def mask_tokens(
+        self, input_ids: np.ndarray, rng: np.random.Generator, max_length: int, multiple: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the inputs and labels for a padded (batch, length) array.
+
+        Edits change the length, which is then rounded up to `multiple` and truncated to `max_length`.
+        """
         is_maskable = self.find_maskable_tokens(input_ids)
         if self.vocabulary.tokenization == "lexeme":
-            return self._corrupt_lexemes(input_ids, is_maskable, rng)
+            inputs, labels = self._corrupt_lexemes(input_ids, is_maskable, rng)
+            length = min(round_up(inputs.shape[1], multiple or self.pad_to_multiple_of or 1), max_length)
+            inputs = _resize_rows(inputs, length, self.vocabulary.pad_token_id)
+            return self._replace_extended_ids(inputs, _resize_rows(labels, length, IGNORE_INDEX), rng)
         is_target = is_maskable & (rng.random(input_ids.shape, np.float32) < self.mlm_probability)
         if self.mlm_probability and is_maskable.any() and not is_target.any():  # the mean loss would be NaN
             is_target.flat[rng.choice(np.flatnonzero(is_maskable))] = True
@@ -137,7 +151,11 @@ class DataCollatorForCodeMLM:
         mask_probabilities = rng.uniform(0, 2 * self.mlm_probability, row_shape) * is_masked_row
         is_masked = is_maskable & (rng.random(input_ids.shape) < mask_probabilities)
         masked_ids = np.where(is_masked, vocabulary.mask_token_id, mutated_ids)
-        return self._replace_extended_ids(masked_ids, np.where(is_maskable, original_ids, IGNORE_INDEX), rng)
+        labels = np.where(is_maskable, original_ids, IGNORE_INDEX)
+        if not self.edit_fraction:
+            return masked_ids, labels
+        is_edited_row = ~is_class_view & (rng.random(row_shape) < self.edit_fraction)
+        return self._editor.apply(masked_ids, labels, rng.uniform(0, 2, row_shape) * is_edited_row, rng)
 
     def _replace_extended_ids(
         self, input_ids: np.ndarray, labels: np.ndarray, rng: np.random.Generator | None
@@ -151,6 +169,10 @@ class DataCollatorForCodeMLM:
     @cached_property
     def _mutator(self) -> LexemeMutator:
         return LexemeMutator(self.vocabulary)
+
+    @cached_property
+    def _editor(self) -> TokenEditor:
+        return TokenEditor(self.vocabulary)
 
     @cached_property
     def _extended_name_ids(self) -> np.ndarray:
@@ -178,3 +200,8 @@ class DataCollatorForCodeMLM:
         # Each data loader worker has its own copy of the collator, and a new seed in each epoch.
         worker = torch.utils.data.get_worker_info()
         return np.random.default_rng([self.seed, worker.seed if worker else 0, self._call_count])
+
+
+def _resize_rows(array: np.ndarray, length: int, padding_value: int) -> np.ndarray:
+    padding = (0, 0), (0, max(length - array.shape[1], 0))
+    return np.pad(array[:, :length], padding, constant_values=padding_value)

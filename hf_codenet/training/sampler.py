@@ -29,6 +29,8 @@ class StepBatchSampler:
     fragment_fraction: float = 0.0
     # Whether sequences are complete files: windows then move between epochs, and fragments stay in one file.
     has_documents: bool = False
+    # Tokens to read beyond a document's window. They refill it, so its length reveals no omission.
+    lookahead: int = 0
 
     def __post_init__(self) -> None:
         self._windows = self.sequences.split_into_windows(self.max_length)
@@ -49,7 +51,8 @@ class StepBatchSampler:
         if self.has_documents:
             documents = self.sequences[self._windows.sequence_indices[window_indices]]
             centers = batch.start_offsets - documents.start_offsets + rng.integers(batch.lengths)
-            batch, _ = documents.center_windows(centers, self.max_length)
+            batch, positions = documents.center_windows(centers, self.max_length)
+            batch = documents.slice_sequences(centers - positions, self.max_length + self.lookahead)
         return batch, rng
 
     def _get_batch_indices(self, epoch: int) -> np.ndarray:

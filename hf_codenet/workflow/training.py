@@ -30,6 +30,7 @@ from hf_codenet.training.sampler import StepBatchSampler
 from hf_codenet.workflow.arguments import RunArguments
 from hf_codenet.workflow.run_trainer import RunTrainer
 
+_EDIT_LOOKAHEAD = 24
 _MAX_VALIDATION_MASKS = 4_000
 _MAX_VALIDATION_MASKS_PER_ROW = 32
 
@@ -55,6 +56,7 @@ def build_trainer(
         mask_replace_prob=config.mask_replace_prob,
         random_replace_prob=config.random_replace_prob,
         mutation_probability=config.mutation_probability,
+        edit_fraction=config.edit_fraction,
     )
     sampler = _build_sampler(table, collator.vocabulary, manifest)
 
@@ -139,6 +141,7 @@ def _build_sampler(table: pa.Table, vocabulary: Vocabulary, manifest: RunManifes
         group_by_length=config.group_by_length,
         fragment_fraction=config.fragment_fraction,
         has_documents=is_lexeme,
+        lookahead=_EDIT_LOOKAHEAD if is_lexeme and config.edit_fraction else 0,
     )
 
 
