@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from common import print_header, print_row, read_json_lines
 from datasets import Dataset, DatasetDict
+from hf_codenet.modeling.calibration import Calibration
 
 import hf_codenet
 from hf_codenet.hardware import get_physical_core_count
-from hf_codenet.inference.checking import DEFAULT_CHECK_THRESHOLD
 from hf_codenet.tokenization.lexer import LineIndex, classify_lexeme, lex_lexemes
 from hf_codenet.tokenization.rules import KEYWORDS
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 from common import format_duration, measure_median_seconds, measure_process, print_header, print_row
+from hf_codenet.inference.checking import DEFAULT_CHECK_THRESHOLD
+from hf_codenet.inference.spelling import replace_spans
 
 import hf_codenet
 from hf_codenet.constants import MAX_FILE_BYTES
-from hf_codenet.inference.checking import DEFAULT_CHECK_THRESHOLD
-from hf_codenet.inference.spelling import replace_spans
 
 COMMAND = [sys.executable, "-m", "hf_codenet"]
 THRESHOLDS = sorted({0.1, 0.2, 0.3, 0.4, 0.5, DEFAULT_CHECK_THRESHOLD})

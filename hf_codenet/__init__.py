@@ -5,19 +5,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from hf_codenet.constants import VERSION, pretrained_path
-from hf_codenet.errors import UserError
+from hf_codenet.errors import UserError, require_full_install
 
 if TYPE_CHECKING:
+    from hf_codenet.checking.checker import Checker
     from hf_codenet.corpus.loading import load_corpus, prepare
     from hf_codenet.evaluation.evaluator import evaluate
     from hf_codenet.evaluation.metric import MaskedAccuracy, compute_metrics, preprocess_logits_for_metrics
-    from hf_codenet.inference.checking import check
     from hf_codenet.inference.fill_mask import fill
-    from hf_codenet.inference.scoring import score
     from hf_codenet.modeling.building import build_model
     from hf_codenet.modeling.loading import load_model
     from hf_codenet.publishing.hub import push
     from hf_codenet.publishing.onnx_export import export
+    from hf_codenet.reporting.analysis import check, score
     from hf_codenet.tokenization.lexer import tokenize
     from hf_codenet.tokenization.tokenizer import build_tokenizer, encode_lexemes
     from hf_codenet.training.collator import DataCollatorForCodeMLM
@@ -30,6 +30,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = VERSION
 __all__ = [
+    "Checker",
     "CodeMLMTrainer",
     "DataCollatorForCodeMLM",
     "MaskedAccuracy",
@@ -56,13 +57,14 @@ __all__ = [
 
 # Exports are imported on first use, so that each command pays only for its own dependencies.
 _EXPORT_MODULES = {
+    "Checker": "checking.checker",
     "CodeMLMTrainer": "training.trainer",
     "DataCollatorForCodeMLM": "training.collator",
     "MaskedAccuracy": "evaluation.metric",
     "MuonAdamW": "training.optimizer",
     "build_model": "modeling.building",
     "build_tokenizer": "tokenization.tokenizer",
-    "check": "inference.checking",
+    "check": "reporting.analysis",
     "compute_metrics": "evaluation.metric",
     "encode_lexemes": "tokenization.tokenizer",
     "evaluate": "evaluation.evaluator",
@@ -73,7 +75,7 @@ _EXPORT_MODULES = {
     "prepare": "corpus.loading",
     "preprocess_logits_for_metrics": "evaluation.metric",
     "push": "publishing.hub",
-    "score": "inference.scoring",
+    "score": "reporting.analysis",
     "tokenize": "tokenization.lexer",
     "train": "workflow.run",
 }
@@ -82,7 +84,8 @@ _EXPORT_MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _EXPORT_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_EXPORT_MODULES[name]}"), name)
+    with require_full_install(name):
+        return getattr(import_module(f"{__name__}.{_EXPORT_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

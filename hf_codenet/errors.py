@@ -1,10 +1,15 @@
 """Exceptions for invalid input. Messages put parameter names in backticks, which the CLI turns into flags."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 # C0 and C1 controls other than tab and newline, and the bidirectional overrides.
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_FULL_INSTALL_MODULES = frozenset(
+    {"accelerate", "datasets", "evaluate", "matplotlib", "onnx", "onnxscript", "pandas", "pyarrow"}
+    | {"requests", "torch", "transformers", "urllib3"}
+)
 
 
 def replace_control_characters(text: str) -> str:
@@ -49,6 +54,20 @@ class TrainingInterrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+@contextmanager
+def require_full_install(subject: str) -> Iterator[None]:
+    """Turn the import error of a library that the light install lacks into advice."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _FULL_INSTALL_MODULES:
+            raise
+        raise UserError(
+            f"{subject} needs torch, transformers and datasets, which the light install lacks (no module "
+            f"{error.name}); to add them, run `pip install .` in a clone, or `pip install git+URL`"
+        ) from error
 
 
 def validate_choice(parameter: str, value: object, choices: Collection[str]) -> None:

@@ -73,6 +73,8 @@ def write_atomically(target: Path, *, clean_up_after_kill: bool = False) -> Iter
     With `clean_up_after_kill`, a helper process deletes the temporary path even after SIGKILL.
     """
     target = target.resolve()
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise UserError(f"{target} is not a regular file, so it cannot be replaced")
     new_parents = [parent for parent in target.parents if not parent.exists()]
     # A directory can be the working directory or a mount point, and its parent can be read-only.
     is_existing_directory = target.is_dir()
@@ -93,6 +95,8 @@ def write_atomically(target: Path, *, clean_up_after_kill: bool = False) -> Iter
                 for entry in sorted(temporary_path.iterdir(), key=lambda entry: entry.suffix == ".json"):
                     entry.replace(target / entry.name)
             else:
+                if target.is_file():
+                    shutil.copymode(target, temporary_path)
                 temporary_path.replace(target)
         finally:
             shutil.rmtree(temporary_directory, ignore_errors=True)

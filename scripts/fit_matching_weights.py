@@ -1,17 +1,18 @@
-"""Fit the weights of context matching, by maximum likelihood on projects that the model has not seen."""
+"""Fit the weights of context matching, by maximum likelihood on unseen projects, and store them."""
 
 import argparse
+from dataclasses import astuple, replace
 
 import numpy as np
+from scipy.optimize import minimize
 
 import hf_codenet
 from hf_codenet.corpus.loading import CorpusLoader
 from hf_codenet.evaluation.predictions import EncodedRows
-from hf_codenet.modeling.context_matching import MatchingWeights, find_context_matches, mix_context_matches
+from hf_codenet.modeling.calibration import MatchingWeights
+from hf_codenet.modeling.context_matching import find_context_matches, mix_context_matches
 
-ITERATION_COUNT = 10
-STEP_SIZE = 0.5
-EPSILON = 1e-3
+OPTIMIZER_OPTIONS = {"eps": 1e-3, "maxiter": 15}  # the loss is in float32, so a smaller step is noise
 
 
 def collect_examples(model, table, draw_count):
@@ -29,24 +30,19 @@ def collect_examples(model, table, draw_count):
     return examples
 
 
-def compute_log_likelihoods(examples, weights):
+def compute_loss(weights, examples):
     log_likelihoods = []
     for batch, matches, original_ids in examples:
         mixture = mix_context_matches(batch, matches, MatchingWeights(*weights.tolist()))
         log_likelihoods.append(mixture.get_log_probabilities(mixture.to_token_ids(original_ids)))
-    return np.concatenate(log_likelihoods, dtype=float)
+    return -np.concatenate(log_likelihoods, dtype=float).mean()
 
 
 def fit_weights(examples):
-    """Fisher scoring, with each example's gradient from finite differences."""
-    weights = np.array(MatchingWeights())
-    for _ in range(ITERATION_COUNT):
-        log_likelihoods = compute_log_likelihoods(examples, weights)
-        print(f"loss {-log_likelihoods.mean():.4f}")
-        shifted = [compute_log_likelihoods(examples, w) for w in weights + EPSILON * np.eye(len(weights))]
-        gradients = (np.array(shifted) - log_likelihoods) / EPSILON  # (weight_count, example_count)
-        weights += STEP_SIZE * np.linalg.solve(gradients @ gradients.T, gradients.sum(1))
-    return MatchingWeights(*weights.round(2).tolist())
+    initial_weights = np.array(astuple(MatchingWeights()))
+    result = minimize(compute_loss, initial_weights, (examples,), "L-BFGS-B", options=OPTIMIZER_OPTIONS)
+    print(f"loss {compute_loss(initial_weights, examples):.4f} with the defaults, {result.fun:.4f} fitted")
+    return MatchingWeights(*result.x.round(2).tolist())
 
 
 def main():
@@ -56,7 +52,10 @@ def main():
     parser.add_argument("--draws", type=int, default=2, help="positions in each window")
     arguments = parser.parse_args()
     table = CorpusLoader(tokenization="lexeme").load(arguments.data).get_table("validation")
-    print(fit_weights(collect_examples(hf_codenet.load_model(arguments.model), table, arguments.draws)))
+    model = hf_codenet.load_model(arguments.model)
+    weights = fit_weights(collect_examples(model, table, arguments.draws))
+    replace(model.calibration, matching_weights=weights).save(model.directory)
+    print(weights)
 
 
 if __name__ == "__main__":

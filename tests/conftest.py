@@ -20,6 +20,7 @@ threading.Thread(target=_SERVER.serve_forever, daemon=True).start()
 _HF_HOME = tempfile.TemporaryDirectory()
 os.environ |= {"HF_HOME": _HF_HOME.name, "HF_ENDPOINT": f"http://127.0.0.1:{_SERVER.server_port}"}
 os.environ |= {"HF_HUB_DISABLE_XET": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ["HF_CODENET_CACHE"] = str(Path(_HF_HOME.name, "hf_codenet"))
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 os.environ["OMP_WAIT_POLICY"] = "passive"  # a launcher test's threads share the cores with other tests
 for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_DATASETS_CACHE"):

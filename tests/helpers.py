@@ -1,12 +1,17 @@
 import io
 import json
+import subprocess
 import tarfile
 import time
+from pathlib import Path
 
 import safetensors.torch
 
 from hf_codenet.tokenization.lexer import lex_class_tokens
 
+BUGGY_SOURCE = (Path(__file__).parents[1] / "docs/sum.c").read_text()
+CORRECT_SOURCE = BUGGY_SOURCE.replace("i > n", "i < n")
+BUG_LINE = "    for (i = 0; i > n; i++)"
 TINY_MODEL_OPTIONS = {"hidden_size": 16, "heads": 2, "feed_forward": 16, "batch_size": 8}
 STATEMENTS = [
     "a = a + 1;",
@@ -29,6 +34,15 @@ def write_files(directory, files):
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         (directory / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return directory
+
+
+def run_git(*arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
+
+
+def get_locations(result):
+    return sorted((finding.path, finding.line) for finding in result.findings)
 
 
 def build_tar_archive(files, mode="w:gz"):

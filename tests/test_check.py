@@ -1,39 +1,21 @@
 import io
 import json
+import os
 import re
-import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
-from hf_codenet import UserError, check, load_model
-from tests.helpers import write_files
-
-BUGGY_SOURCE = (Path(__file__).parents[1] / "docs/sum.c").read_text()
-CORRECT_SOURCE = BUGGY_SOURCE.replace("i > n", "i < n")
-BUG_LINE = "    for (i = 0; i > n; i++)"
+from hf_codenet import Checker, UserError, check, load_model, pretrained_path, score
+from tests.helpers import BUG_LINE, BUGGY_SOURCE, CORRECT_SOURCE, get_locations, run_git, write_files
 
 
 @pytest.fixture(scope="module")
 def model():
     return load_model()
-
-
-@pytest.fixture
-def run_git(tmp_path, monkeypatch):
-    def run(*arguments):
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
-
-    monkeypatch.chdir(tmp_path)
-    run("init")
-    return run
-
-
-def get_locations(result):
-    return sorted((finding.path, finding.line) for finding in result.findings)
 
 
 def test_finding_is_printed_with_fix_under_caret(run_cli, tmp_path, monkeypatch):
@@ -113,7 +95,9 @@ def test_suppression_comment_hides_its_line(replacement, expected_count, model):
     )
 
 
-def test_exclude_and_gitignore_leave_files_out(model, run_git):
+def test_exclude_and_gitignore_leave_files_out(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_git("init")
     names = ["a.c", "build/b.c", "src/vendor/c.c", "src/d_gen.c", "src/vendored.c"]
     write_files(Path(), dict.fromkeys(names, BUGGY_SOURCE) | {".gitignore": "build/\n"})
     assert get_locations(check(".", model, exclude=["vendor", "*_gen.c"])) == [
@@ -125,30 +109,80 @@ def test_exclude_and_gitignore_leave_files_out(model, run_git):
     assert check("src/d_gen.c", model, exclude="src/*_gen.c").file_count == 0
 
 
-def test_diff_checks_only_changed_lines_and_their_windows(model, run_git, monkeypatch):
-    long_source = BUGGY_SOURCE + CORRECT_SOURCE * 40
-    write_files(Path(), {"src/é a.c": long_source + CORRECT_SOURCE, "old.c": BUGGY_SOURCE})
-    run_git("add", ".")
-    run_git("commit", "-m", "initial")
-    assert check(".", model, diff="HEAD").file_count == 0
-    write_files(Path(), {"src/é a.c": long_source + BUGGY_SOURCE, "src/new.c": BUGGY_SOURCE})
-    monkeypatch.chdir("src")
-    complete = check("é a.c", model, threshold=0.5)
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("build", ["a.c", "src/a.c"]),
+        ("/a.c", ["src/a.c", "src/build/b.c"]),
+        ("./src/build/", ["a.c", "src/a.c"]),
+        ("src/*.c", ["a.c", "src/build/b.c"]),
+    ],
+)
+@pytest.mark.parametrize("working_directory", ["", "build/[2027] lab", "build/[2027] lab/src"])
+def test_exclude_applies_from_project_root(
+    pattern, expected, working_directory, model, tmp_path, monkeypatch
+):
+    root = write_files(tmp_path / "build/[2027] lab", dict.fromkeys(["a.c", "src/a.c", "src/build/b.c"], ";"))
+    run_git("init", root)
+    monkeypatch.chdir(tmp_path / working_directory)
+    files = []
+    check(os.path.relpath(root), model, exclude=pattern, on_file=files.append)
+    assert [Path(file.path).resolve().relative_to(root).as_posix() for file in files] == expected
+    write_files(root, {"hf-codenet.toml": f"exclude = [{json.dumps(pattern)}]"})
+    assert Checker.from_project(root / "src", model=model).check(root).file_count == len(expected)
 
-    window_counts, compute_logits = [], model.backend.compute_target_logits
-    monkeypatch.setattr(
-        model.backend,
-        "compute_target_logits",
-        lambda ids, *rest: window_counts.append(len(ids)) or compute_logits(ids, *rest),
-    )
-    result = check(".", model, diff="HEAD", threshold=0.5)
-    changed_line = long_source.count("\n") + 11
-    assert get_locations(result) == [("new.c", 11), ("é a.c", changed_line)] and sum(window_counts) == 2
-    actual, expected = (next(f for f in r.findings if f.line == changed_line) for r in (result, complete))
-    assert actual.probability == pytest.approx(expected.probability, abs=1e-4)
-    for revision in ("missing", "--output=x"):
-        with pytest.raises(UserError, match=f"`diff` \\({revision}\\)"):
-            check(".", model, diff=revision)
+
+def test_concurrent_baseline_writers_keep_every_entry(model, tmp_path):
+    paths = list(write_files(tmp_path, {f"{i}.c": BUGGY_SOURCE for i in range(8)}).iterdir())
+    baseline = tmp_path / "known.json"
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda path: check(path, model, write_baseline=baseline), paths))
+    assert check(tmp_path, model, baseline=baseline).baselined_count == 8
+    paths[0].unlink()
+    check(paths[1], model, write_baseline=baseline)
+    assert json.loads(baseline.read_text())["baseline"].keys() == {path.name for path in paths[1:]}
+
+
+def test_released_baseline_hides_its_finding(model, tmp_path):
+    baseline = {"format": 1, "baseline": {"a.c": ["4595d5019fb48979"]}}
+    write_files(tmp_path, {"a.c": BUGGY_SOURCE, "known.json": json.dumps(baseline)})
+    assert check(tmp_path, model, baseline=tmp_path / "known.json").baselined_count == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "expected_message"),
+    [
+        ({}, "--write-baseline new.json --top-per-file 1", "cannot be combined with --top-per-file"),
+        ({}, "--write-baseline fifo", "not a regular file"),
+        (
+            {"b.json": '{"format": 1, "baseline": {"a.c": 3}}'},
+            "--baseline b.json",
+            "must be a list of strings",
+        ),
+        ({"hf-codenet.toml": "threshold = true"}, "", "threshold (True) must be a number"),
+        ({"hf-codenet.toml": "exclude = [1]"}, "", "must be a list of strings"),
+        ({"hf-codenet.toml": "model = 'someone/model'"}, "", "is not a local directory"),
+        ({"pyproject.toml": "tool = 1"}, "", "tool (1) must be a table"),
+        ({"pyproject.toml": "tool.hf-codenet = []"}, "", "must be a table"),
+    ],
+)
+def test_invalid_baseline_or_settings_gives_one_message(
+    files, flags, expected_message, run_cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(write_files(tmp_path, {"a.c": BUGGY_SOURCE} | files))
+    os.mkfifo("fifo")
+    result = run_cli("check", "a.c", *flags.split())
+    assert (result.status, result.stdout) == (2, "") and expected_message in result.stderr
+    assert Path("fifo").is_fifo() and not Path("new.json").exists()
+
+
+def test_output_names_model_from_settings_and_other_language(run_cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {"a.cpp": CORRECT_SOURCE, "hf-codenet.toml": "model = 'local'"}))
+    Path("local").symlink_to(pretrained_path())
+    assert run_cli("check", "a.cpp").stderr.splitlines() == [
+        f"Using the model {tmp_path}/local, from {tmp_path}/hf-codenet.toml.",
+        "The model knows only C, and reads a.cpp as C.",
+    ]
 
 
 def test_baseline_survives_moved_lines_but_not_copies(run_cli, tmp_path, monkeypatch):
@@ -165,7 +199,12 @@ def test_baseline_survives_moved_lines_but_not_copies(run_cli, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("name", "header"), [("pyproject.toml", "[tool.hf-codenet]\n"), ("hf-codenet.toml", "")]
+    ("name", "header"),
+    [
+        ("pyproject.toml", "[tool.hf-codenet]\n"),
+        ("hf-codenet.toml", ""),
+        ("hf-codenet.toml", "[tool.hf-codenet]\n"),
+    ],
 )
 def test_settings_file_applies_from_subdirectory_and_flags_override(
     name, header, run_cli, tmp_path, monkeypatch
@@ -183,20 +222,24 @@ def test_settings_file_applies_from_subdirectory_and_flags_override(
 
 
 def test_sarif_and_github_formats_locate_finding(run_cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(write_files(tmp_path, {"a, b%\n::c.c": BUGGY_SOURCE}))
+    monkeypatch.chdir(write_files(tmp_path / "src", {"a, b%\n::c.c": BUGGY_SOURCE}))
+    run_git("init", tmp_path)
     document = json.loads(run_cli("check", tmp_path, "--format", "sarif").stdout)
     (result,) = document["runs"][0]["results"]
-    region = {"startLine": 11, "startColumn": 19, "endColumn": 20}
+    region = {"startLine": 11, "startColumn": 19, "endLine": 11, "endColumn": 20}
     assert result["locations"] == [
-        {"physicalLocation": {"artifactLocation": {"uri": "a%2C%20b%25%0A%3A%3Ac.c"}, "region": region}}
+        {"physicalLocation": {"artifactLocation": {"uri": "src/a%2C%20b%25%0A%3A%3Ac.c"}, "region": region}}
     ]
     assert result["fixes"][0]["artifactChanges"][0]["replacements"] == [
         {"deletedRegion": region, "insertedContent": {"text": "<"}}
     ]
     annotation, _ = run_cli("check", ".", "--format", "github").stdout.splitlines()
     assert annotation.startswith(
-        "::warning file=a%2C b%25%0A%3A%3Ac.c,line=11,col=19,endColumn=19,title=hf-codenet::found"
+        "::warning file=src/a%2C b%25%0A%3A%3Ac.c,line=11,col=19,endColumn=19,title=hf-codenet"
+        "::src/a, b%25\ufffd::c.c:11:19: found"
     )
+    rules = document["runs"][0]["tool"]["driver"]["rules"]
+    assert all(rule.keys() == {"id", "shortDescription", "fullDescription", "help"} for rule in rules)
 
 
 def test_class_token_model_is_rejected(one_layer_model_directory):
@@ -222,8 +265,10 @@ class Page(HTMLParser):
 
 def test_html_index_links_into_page_of_each_file(run_cli, tmp_path):
     source = write_files(tmp_path / "source", {"a.c": CORRECT_SOURCE, "b.c": BUGGY_SOURCE})
-    write_files(tmp_path / "report_files", {"source-7.html": "stale", "notes.txt": "mine"})
+    score(texts=["int x;"] * 7, html=tmp_path / "report.html", top=1)
+    write_files(tmp_path / "report_files", {"source-9.html": "mine", "source-2024-notes.html": "mine"})
     assert run_cli("check", source, "--html", tmp_path / "report.html").status == 1
+    assert (tmp_path / "report_files").stat().st_mode == source.stat().st_mode
     name, anchor = Page(tmp_path / "report.html").get_values("href")[0].split("#")
     page = Page(tmp_path / name)
     assert (
@@ -232,10 +277,30 @@ def test_html_index_links_into_page_of_each_file(run_cli, tmp_path):
         and BUGGY_SOURCE in page.text
     )
     assert sorted(path.name for path in (tmp_path / "report_files").iterdir()) == [
-        "notes.txt",
         "source-1.html",
         "source-2.html",
+        "source-2024-notes.html",
+        "source-9.html",
     ]
+
+
+@pytest.mark.parametrize("name", ["report.html", "report_files/source-2.html", "report_files"])
+def test_html_replaces_no_other_file_and_findings_are_printed(name, run_cli, tmp_path):
+    write_files(tmp_path, {"a.c": BUGGY_SOURCE, "b.c": CORRECT_SOURCE, name: "<!doctype html>mine"})
+    result = run_cli("check", tmp_path, "--html", tmp_path / "report.html")
+    assert result.status == 2 and "1 finding in 2 files" in result.stdout and "--html" in result.stderr
+    assert (tmp_path / name).read_text() == "<!doctype html>mine"
+
+
+def test_html_groups_by_file_shades_by_probability_and_marks_cuts(model, tmp_path):
+    long_line = BUGGY_SOURCE.replace(
+        BUG_LINE, f"int first_very_long_name = 0, second_very_long_name = 0; {BUG_LINE}"
+    )
+    result = check(texts=[long_line, BUGGY_SOURCE], model=model, top_per_file=3, html=tmp_path / "a.html")
+    page = Page(tmp_path / "a.html")
+    pages = [url.partition("#")[0] for url in page.get_values("href")[:6]]
+    assert pages == pages[:1] * 3 + pages[-1:] * 3 and re.search(r"…\W+0; +for", page.text)
+    assert len(set(page.get_values("style"))) > 2 and len(result.findings) == 6
 
 
 @pytest.mark.parametrize("arguments", [["score", "--threshold", 1], ["check", "--top-per-file", 99]])
@@ -251,22 +316,6 @@ def test_source_stays_text_in_html_and_terminal(arguments, run_cli, tmp_path):
         and '<img src="x">.c' in page.text
     )
     assert "mark" in tags and tags.count("script") == 1 and not page.get_values("src")
-
-
-@pytest.mark.parametrize(
-    ("source", "unreported_token"),
-    [
-        ("void f(item *first) { item *it; other_t *p; it = first; }", "item"),
-        ("if (~w->flags & BELL) return;", "~"),
-        ("int table[] = {0, 0, 0, 5, 0, 0, 0};", "5"),
-        ("void f(void) { longjmp(jump_buffer, 1); }", "longjmp"),
-        ("#define NAME(a, b) #b\nint a;", "#b"),
-    ],
-)
-def test_known_kinds_of_false_report_are_removed(source, unreported_token, model):
-    findings = check(texts=source, model=model, threshold=0).findings
-    offset = source.index(unreported_token) + unreported_token.count("#")
-    assert findings and offset not in [finding.start for finding in findings]
 
 
 @pytest.mark.parametrize("count", [1, 4])

@@ -61,7 +61,7 @@ def test_short_file_keeps_model_distribution_beside_long_one(model):
     (batch,) = model.predict_positions(
         *files.center_windows(positions, model.max_length), tokenization="lexeme"
     )
-    mixture = apply_context_matching(batch, files, positions, model.max_length)
+    mixture = apply_context_matching(batch, files, positions, model)
     differences = np.exp(mixture.log_probabilities[:, : len(model.vocabulary)]) - np.exp(
         batch.log_probabilities
     )

@@ -1,10 +1,12 @@
 import json
+import random
 
 import pytest
 from transformers import pipeline
 
 from hf_codenet import UserError, fill, load_model, tokenize
-from hf_codenet.inference.spelling import replace_spans
+from hf_codenet.tokenization.slots import compute_extended_id
+from hf_codenet.tokenization.spelling import replace_spans
 from tests.helpers import write_files
 
 HEADER = "#include <stdio.h>\nint main() {\n"
@@ -86,6 +88,25 @@ def test_lexeme_model_answers_class_tokens_with_class_tokens(lexeme_model_direct
     candidates = fill("id = [mask] ;", lexeme_model_directory, top_k=10_000)[0].blanks[0].candidates
     assert all(candidate.spelling in (candidate.token, f"<{candidate.token}>") for candidate in candidates)
     assert sum(candidate.probability for candidate in candidates) == pytest.approx(1, abs=0.01)
+
+
+def test_tokenization_overrides_detection_of_class_tokens(run_cli):
+    guessed, chosen = (
+        run_cli("fill", "int number = [mask] ;", *flags) for flags in ([], ["--tokenization", "lexeme"])
+    )
+    assert guessed.stdout.startswith("int number = <number> ;") and "--tokenization lexeme" in guessed.stderr
+    assert chosen.stdout.startswith("int number = 0 ;") and not chosen.stderr
+    assert fill("int total = [mask];", tokenization="class")[0].text == "int total = <number>;"
+
+
+def test_names_with_equal_hashes_are_distinct():
+    names_by_hash = {}
+    for name in (f"name_{random.Random(i).getrandbits(32):x}" for i in range(10**6)):
+        if (other := names_by_hash.setdefault(compute_extended_id(name, "id"), name)) != name:
+            break
+    template = "for (i = 0; i < strlen({0}); i++) putchar([mask][i]);"
+    texts = [template.format(name), template.format(other), f"{template.format(name)} int {other};"]
+    assert [result.blanks[0].answer.spelling for result in fill(texts)] == [name, other, name]
 
 
 def test_mask_in_long_text_is_predicted_from_its_window(model, sample_sources):

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from hf_codenet.cli.commands import COMMANDS, ERROR_STATUS
 from hf_codenet.cli.parser import build_parser, replace_parameters_with_flags
-from hf_codenet.errors import TrainingInterrupted, UserError, replace_control_characters
+from hf_codenet.errors import TrainingInterrupted, UserError, replace_control_characters, require_full_install
 
 
 class _MessageHandler(logging.Handler):
@@ -40,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        status = COMMANDS[command](**options)
+        with require_full_install(command):
+            status = COMMANDS[command](**options)
     except (UserError, OSError, MemoryError) as error:
         logger.error("error: %s", str(error) or "out of memory")
         status = ERROR_STATUS

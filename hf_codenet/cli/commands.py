@@ -5,10 +5,9 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hf_codenet.cli.output import print_json, print_text
 from hf_codenet.cli.parser import replace_parameters_with_flags
@@ -19,9 +18,6 @@ from hf_codenet.reporting import text as text_format
 from hf_codenet.tokenization.class_text import TOKEN_FILE_SUFFIX, parse_token_file
 from hf_codenet.tokenization.lexer import Token, iter_tokens, lex_class_tokens
 from hf_codenet.tokenization.sources import STDIN_PATH, read_source
-
-if TYPE_CHECKING:
-    from hf_codenet.reporting.html import HtmlReport
 
 logger = logging.getLogger(__name__)
 
@@ -131,48 +127,53 @@ def run_fill(
 
 
 def run_check(
-    paths: list[str],
+    paths: list[str] | None = None,
     as_json: bool = False,
     output_format: str = "text",
     html: str | None = None,
-    **flags: Any,
+    exit_zero: bool = False,
+    diff: str | None = None,
+    staged: bool = False,
+    write_baseline: str | None = None,
+    **options: Any,
 ) -> int:
-    from hf_codenet.cli.project_settings import load_project_settings
-    from hf_codenet.inference.checking import check
+    from hf_codenet.checking.checker import Checker
+    from hf_codenet.reporting.analysis import open_report
     from hf_codenet.reporting.annotations import build_sarif, format_github_annotations
 
-    settings = load_project_settings(Path.cwd())
-    if "threshold" in flags:
-        settings.pop("top_per_file", None)
-    options = settings | flags | {"exclude": settings.get("exclude", []) + flags.get("exclude", [])}
-    with ExitStack() as stack:
-        description = "A finding is a language model's suggestion, and can be false."
-        report = _open_html_report(stack, html, "Probably wrong tokens", description)
-        result = check(
-            list(map(_to_path, paths)), on_file=report.add_checked_file if report else None, **options
+    if not (paths or staged or diff is not None):
+        raise UserError("pass a file or directory to check, or `diff` or `staged`")
+    # The report is written last, so that a target which cannot be written loses no finding.
+    with open_report(html, "check") as report:
+        result = Checker.from_project(**options).check(
+            list(map(_to_path, paths or ["."])),
+            diff=diff,
+            staged=staged,
+            write_baseline=write_baseline,
+            on_file=report.add_checked_file if report else None,
         )
         if report:
             report.skipped = result.skipped
-
-    if as_json or output_format == "json":
-        print_json(result.to_dict())
-    elif output_format == "sarif":
-        print_json(build_sarif(result))
-    elif output_format == "github":
-        print_text(format_github_annotations(result))
-    elif "write_baseline" in options:
-        print_text(f"{text_format.format_check_summary(result)} Recorded in {options['write_baseline']}.")
-    else:
-        print_text(text_format.format_check_result(result))
+        if as_json or output_format == "json":
+            print_json(result.to_dict())
+        elif output_format == "sarif":
+            print_json(build_sarif(result))
+        elif output_format == "github":
+            print_text(format_github_annotations(result))
+        elif write_baseline:
+            print_text(f"{text_format.format_check_summary(result)} Recorded in {write_baseline}.")
+        else:
+            print_text(text_format.format_check_result(result))
     if result.skipped:
         return ERROR_STATUS
-    return FINDINGS_STATUS if result.findings and "write_baseline" not in options else 0
+    return FINDINGS_STATUS if result.findings and not (write_baseline or exit_zero) else 0
 
 
 def run_score(
     paths: list[str], as_json: bool = False, top: int = 20, html: str | None = None, **options: Any
 ) -> int:
-    from hf_codenet.inference.scoring import ScoredFile, ScoredToken, score
+    from hf_codenet.inference.scoring import ScoredFile, ScoredToken
+    from hf_codenet.reporting.analysis import open_report, score
     from hf_codenet.reporting.ranking import Ranking
 
     validate_range("top", top, 0)
@@ -189,11 +190,7 @@ def run_score(
     def iter_ranking() -> Iterator[dict[str, Any]]:
         yield from (summary.to_dict() for summary in ranking.get_ranked_summaries())
 
-    with ExitStack() as stack:
-        description = (
-            "Darker tokens are less probable when masked. An improbable token is not necessarily wrong."
-        )
-        report = _open_html_report(stack, html, "Surprising tokens", description)
+    with open_report(html, "score") as report:
         files = map(record_file, score(list(map(_to_path, paths)), on_skip=skipped.append, **options))
         if as_json:
             print_json(
@@ -203,8 +200,8 @@ def run_score(
             deque(files, maxlen=0)  # whatever the JSON output did not consume
         if report:
             report.skipped = skipped
-    if not as_json:
-        print_text(text_format.format_ranking(ranking))
+        if not as_json:
+            print_text(text_format.format_ranking(ranking))
     return ERROR_STATUS if skipped else 0
 
 
@@ -246,13 +243,3 @@ def _print_result(as_json: bool, document: Any, text: str) -> None:
 def _to_path(argument: str) -> str | Path:
     """A `Path` is never taken for source text."""
     return argument if argument == STDIN_PATH else Path(argument)
-
-
-def _open_html_report(
-    stack: ExitStack, path: str | None, title: str, description: str
-) -> "HtmlReport | None":
-    if path is None:
-        return None
-    from hf_codenet.reporting.html import HtmlReport
-
-    return stack.enter_context(HtmlReport(expand_path(path), title, description))

@@ -64,7 +64,7 @@ def build_parser() -> _Parser:
     _add_tokenize_flags(add_command("tokenize", "Print a line of class tokens for each C file."))
     _add_prepare_flags(add_command("prepare", "Turn C sources into a corpus with splits."))
     _add_fill_flags(add_command("fill", "Fill each [mask] in C source."))
-    _add_check_flags(add_command("check", "Report tokens that are probably wrong, with a fix for each."))
+    _add_check_flags(add_command("check", "Report tokens that are probably wrong, missing or extra."))
     _add_score_flags(
         add_command("score", "List the least probable class tokens, and each file's perplexity.")
     )
@@ -165,6 +165,11 @@ def _add_fill_flags(parser: ArgumentParser) -> None:
         help="use the model alone, without similar passages elsewhere in the text",
     )
     parser.add_argument(
+        "--tokenization",
+        choices=get_args(Tokenization),
+        help="lexeme reads the text as C (default: detected)",
+    )
+    parser.add_argument(
         "--at",
         action="append",
         type=_parse_location,
@@ -177,31 +182,28 @@ def _add_fill_flags(parser: ArgumentParser) -> None:
 
 def _add_check_flags(parser: ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 without findings, 1 with findings, 2 after an error."
-    _add_source_flags(parser)
+    _add_source_flags(parser, path_count="*")
+    _add_cache_flag(parser)
     parser.add_argument(
         "--threshold",
         type=float,
         metavar="P",
-        help="report tokens that are wrong with at least this probability",
+        help="report findings with at least this probability (default: the model's own)",
     )
     parser.add_argument(
         "--top-per-file",
         type=int,
         metavar="N",
-        help="report each file's N most probably wrong tokens instead",
+        help="report each file's N most probable findings instead",
     )
     parser.add_argument(
-        "--diff", metavar="REVISION", help="check only the lines that differ from this git revision"
+        "--diff", metavar="REVISION", help="check only the lines changed since the merge base with this"
     )
+    parser.add_argument("--staged", action="store_true", help="check only the lines that are staged in git")
+    parser.add_argument("--exit-zero", action="store_true", help="exit with status 0 even with findings")
     parser.add_argument("--baseline", metavar="FILE", help="hide the findings that this file records")
     parser.add_argument(
         "--write-baseline", metavar="FILE", help="record the findings in this file, and exit with status 0"
-    )
-    parser.add_argument(
-        "--exclude",
-        action="append",
-        metavar="GLOB",
-        help="leave out matching files and directories; repeatable",
     )
     parser.add_argument(
         "--no-gitignore", action="store_false", dest="gitignore", help="also check files that git ignores"
@@ -211,10 +213,8 @@ def _add_check_flags(parser: ArgumentParser) -> None:
 
 def _add_score_flags(parser: ArgumentParser) -> None:
     _add_source_flags(parser)
+    _add_cache_flag(parser)
     parser.add_argument("--threshold", type=float, help="report tokens less probable than this")
-    parser.add_argument(
-        "--screen", action="store_true", help="a deep model masks many tokens per pass (the default)"
-    )
     parser.add_argument(
         "--no-screen", action="store_false", dest="screen", help="one pass per token: exact, and slow"
     )
@@ -230,9 +230,21 @@ def _add_push_flags(parser: ArgumentParser) -> None:
     _add_publishing_flags(parser)
 
 
-def _add_source_flags(parser: ArgumentParser) -> None:
+def _add_cache_flag(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="a C file, a directory, or - for standard input"
+        "--no-cache", action="store_false", dest="cache", help="neither read nor store results"
+    )
+
+
+def _add_source_flags(parser: ArgumentParser, path_count: str = "+") -> None:
+    parser.add_argument(
+        "paths", nargs=path_count, metavar="PATH", help="a C file, a directory, or - for standard input"
+    )
+    parser.add_argument(
+        "--exclude",
+        action="append",
+        metavar="PATTERN",
+        help="leave out files, as a gitignore line does; repeatable",
     )
     parser.add_argument("--html", metavar="FILE", help="also write a report that shows the source")
     _add_model_flags(parser)

@@ -116,7 +116,7 @@ def predict_masked_tokens(
 
         predicted_ids[indices] = predicted_columns = batch.log_probabilities.argmax(1)
         if match_context:
-            matched_batch = apply_context_matching(batch, contexts, positions, model.max_length)
+            matched_batch = apply_context_matching(batch, contexts, positions, model)
             label_columns = matched_batch.to_token_ids(original_ids[indices])
             predicted_columns = matched_batch.log_probabilities.argmax(1)
             predicted_ids[indices] = batch.to_token_ids(

@@ -1,1 +1,1 @@
-"""Use a model on C source: fill masks, score tokens and check for wrong ones."""
+"""Use a model on C source: fill masks and score tokens."""

@@ -52,7 +52,7 @@ def decode_masks(
             positions = flat_indices[masks] - texts.start_offsets
             for batch in model.predict_positions(*windows, tokenization=tokenization):
                 if match_context:
-                    batch = apply_context_matching(batch, texts, positions, model.max_length)
+                    batch = apply_context_matching(batch, texts, positions, model)
                 token_ids = batch.get_top_k_ids(top_k)
                 candidates.ids[masks[batch.target_indices]] = batch.to_lexeme_ids(token_ids)
                 candidates.probabilities[masks[batch.target_indices]] = np.exp(

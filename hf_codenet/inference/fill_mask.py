@@ -1,22 +1,26 @@
 """Fill the masks in C source."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, get_args
 
 from hf_codenet.constants import MAX_FILE_BYTES, MAX_MASK_COUNT, Tokenization
-from hf_codenet.errors import UserError, validate_range
+from hf_codenet.errors import UserError, validate_choice, validate_range
 from hf_codenet.inference.decoding import decode_masks
-from hf_codenet.inference.spelling import replace_spans, spell_lexeme
 from hf_codenet.modeling.loading import ModelSource, load_model
 from hf_codenet.modeling.predictor import MaskedLMPredictor
 from hf_codenet.tokenization.lexer import LineIndex, MaskedText, iter_tokens, lex_lexemes, scan_masked_text
 from hf_codenet.tokenization.rules import CLASS_NAMES, MASK_TOKEN
 from hf_codenet.tokenization.sequences import TokenSequences
 from hf_codenet.tokenization.sources import TOO_LARGE_REASON
+from hf_codenet.tokenization.spelling import replace_spans
+from hf_codenet.tokenization.vocabulary import EncodedText
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +30,7 @@ class Candidate:
     probability: float
 
     def to_dict(self) -> dict[str, Any]:
-        return {"token": self.token, "spelling": self.spelling, "probability": self.probability}
+        return asdict(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +75,7 @@ def fill(
     top_k: int = 5,
     at: Sequence[tuple[int, int]] | None = None,
     match_context: bool = True,
+    tokenization: Tokenization | None = None,
     threads: int | None = None,
 ) -> list[FillMaskResult]:
     """Fill the masks in each text jointly.
@@ -82,6 +87,8 @@ def fill(
         top_k: The number of candidates for each mask.
         at: (line, column) pairs. The tokens there are masked, and nothing else is a mask.
         match_context: In a text longer than a lexeme model's window, also use similar passages elsewhere.
+        tokenization: `"lexeme"` reads every text as C, and `"class"` answers with class tokens. By default, a
+            text of only class tokens and spaces, such as `int id = [mask] ;`, is taken for class tokens.
         threads: The number of CPU threads.
 
     Returns:
@@ -96,8 +103,15 @@ def fill(
         raise UserError(f"the text is {TOO_LARGE_REASON}")
     predictor = load_model(model, tokenizer, threads=threads)
     extra_tokens = predictor.vocabulary.extra_tokens
+    if tokenization is not None:
+        validate_choice("tokenization", tokenization, get_args(Tokenization))
+    if tokenization == "lexeme" != predictor.vocabulary.tokenization:
+        raise UserError("`tokenization` lexeme requires a lexeme model")
     masked_texts = [
-        _mask_locations(source, at) if at else scan_masked_text(source, extra_tokens) for source in sources
+        _mask_locations(source, at)
+        if at
+        else scan_masked_text(source, extra_tokens, tokenization != "lexeme")
+        for source in sources
     ]
     for number, masked_text in enumerate(masked_texts, 1):
         _validate_mask_count(
@@ -105,7 +119,11 @@ def fill(
         )
 
     results = {}
-    tokenizations = [_choose_tokenization(masked_text, predictor) for masked_text in masked_texts]
+    tokenizations = [
+        tokenization or _choose_tokenization(masked_text, predictor) for masked_text in masked_texts
+    ]
+    if tokenization is None and set(tokenizations) - {predictor.vocabulary.tokenization}:
+        logger.info("The text was read as class tokens. To read it as C, pass `tokenization` lexeme.")
     for tokenization in set(tokenizations):
         indices = [index for index, chosen in enumerate(tokenizations) if chosen == tokenization]
         selected_texts = [masked_texts[index] for index in indices]
@@ -137,35 +155,32 @@ def _predict_candidates(
     match_context: bool,
 ) -> list[list[Candidate]]:
     """Return the candidates of each mask, through all texts."""
-    vocabulary, encoded_texts = model.vocabulary, []
-    spellings: dict[int, str] = {}
-    for tokens, _, is_class_text in masked_texts:
-        ids = (
-            vocabulary.encode_tokens(tokens, allow_mask=True)
-            if is_class_text
-            else vocabulary.encode_lexemes(tokens)
-        )
-        encoded_texts.append(ids)
-        if tokenization == "lexeme":
-            spellings.update(zip(ids, tokens))
+    vocabulary = model.vocabulary
+    texts = [vocabulary.encode_text(masked_text.tokens) for masked_text in masked_texts]
+    sequences = TokenSequences.from_lists(
+        [
+            vocabulary.encode_tokens(tokens, allow_mask=True) if is_class_text else text.ids
+            for text, (tokens, _, is_class_text) in zip(texts, masked_texts)
+        ]
+    )
+    if tokenization == "class":
+        sequences = replace(sequences, ids=vocabulary.to_class_token_ids(sequences.ids))
     ids_by_mask, probabilities = decode_masks(
-        model,
-        TokenSequences.from_lists(encoded_texts),
-        tokenization,
-        top_k,
-        match_context=match_context and tokenization == "lexeme",
+        model, sequences, tokenization, top_k, match_context=match_context and tokenization == "lexeme"
     )
     class_ids = vocabulary.to_class_token_ids(ids_by_mask)
-    return [
-        [
-            Candidate(
-                vocabulary.tokens[class_id], spell_lexeme(lexeme_id, vocabulary, spellings), probability
-            )
-            for lexeme_id, class_id, probability in zip(*mask)
-            if lexeme_id >= 0 and (probability > 0 or vocabulary.tokenization == "class")  # not an empty slot
-        ]
-        for mask in zip(ids_by_mask.tolist(), class_ids.tolist(), probabilities.tolist())
-    ]
+    text_by_mask = (text for text, masked_text in zip(texts, masked_texts) for _ in masked_text.mask_spans)
+
+    def build_candidates(text: EncodedText, *columns: list[Any]) -> Iterator[Candidate]:
+        for lexeme_id, class_id, probability in zip(*columns):
+            if lexeme_id >= 0 and (
+                probability > 0 or vocabulary.tokenization == "class"
+            ):  # not an empty slot
+                class_token = vocabulary.tokens[class_id]
+                yield Candidate(class_token, text.get_spelling(lexeme_id) or f"<{class_token}>", probability)
+
+    rows = zip(text_by_mask, ids_by_mask.tolist(), class_ids.tolist(), probabilities.tolist())
+    return [list(build_candidates(*row)) for row in rows]
 
 
 def _build_result(

@@ -19,6 +19,7 @@ SCREENING_PASS = MaskingPass(spacing=7, window_size=256)
 RESCORING_PASS = MaskingPass(spacing=16, window_size=256)
 _RESCORE_THRESHOLD = 0.1
 _WINDOWS_PER_CHUNK = 512
+_SCORE_TYPES = (np.float32, np.int32, np.float32)
 
 
 class TokenScores(NamedTuple):
@@ -28,13 +29,21 @@ class TokenScores(NamedTuple):
     expected_ids: np.ndarray
     expected_probabilities: np.ndarray
 
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "TokenScores":
+        rows = np.frombuffer(bytearray(data), np.int32).reshape(len(_SCORE_TYPES), -1)
+        return cls(*(row.view(dtype) for row, dtype in zip(rows, _SCORE_TYPES)))
+
+    def to_bytes(self) -> bytes:
+        return b"".join(array.tobytes() for array in self)
+
 
 def score_sequences(
     model: MaskedLMPredictor, sequences: TokenSequences, threshold: float, is_exact: bool
 ) -> TokenScores:
     """Score contiguous sequences of class tokens."""
     token_count = len(sequences.ids)
-    scores = TokenScores(*(np.zeros(token_count, dtype) for dtype in (np.float32, np.int32, np.float32)))
+    scores = TokenScores(*(np.zeros(token_count, dtype) for dtype in _SCORE_TYPES))
     every_token = np.ones(token_count, bool)
     if model.layer_count == 1:
         _score_in_single_pass(model, sequences, scores)
@@ -44,9 +53,13 @@ def score_sequences(
         )
     else:
         score_spaced_tokens(model, sequences, every_token, SCREENING_PASS, scores)
-        is_improbable = np.exp(scores.log_probabilities) < max(_RESCORE_THRESHOLD, threshold)
+        is_improbable = np.exp(scores.log_probabilities) < get_rescoring_threshold(threshold)
         score_spaced_tokens(model, sequences, is_improbable, RESCORING_PASS, scores)
     return scores
+
+
+def get_rescoring_threshold(threshold: float) -> float:
+    return max(_RESCORE_THRESHOLD, threshold)
 
 
 def score_spaced_tokens(
@@ -92,7 +105,7 @@ def _score_in_single_pass(model: MaskedLMPredictor, sequences: TokenSequences, s
 
 
 def _split_into_windows(sequences: TokenSequences, size: int) -> list[Windows]:
-    return sequences.split_into_windows(size, margin=size // 16).split_into_chunks(_WINDOWS_PER_CHUNK)
+    return sequences.split_with_context(size).split_into_chunks(_WINDOWS_PER_CHUNK)
 
 
 def _store_scores(

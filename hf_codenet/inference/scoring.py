@@ -3,20 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_codenet.errors import validate_range
-from hf_codenet.inference.inputs import Paths, SkipCallback, SourceSet, Texts
-from hf_codenet.inference.masked_probabilities import TokenScores, score_sequences
-from hf_codenet.modeling.loading import ModelSource, load_model
-from hf_codenet.tokenization.lexer import Token, iter_tokens, lex_class_tokens
+from hf_codenet.inference.masked_probabilities import TokenScores, get_rescoring_threshold, score_sequences
+from hf_codenet.modeling.predictor import MaskedLMPredictor
+from hf_codenet.sources.cache import ResultCache
+from hf_codenet.sources.inputs import SkipCallback, SourceSet, SourceText
+from hf_codenet.tokenization.lexer import iter_tokens, lex_class_tokens
 from hf_codenet.tokenization.sequences import TokenSequences
-from hf_codenet.tokenization.sources import validate_encoding
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 DEFAULT_SCORE_THRESHOLD = 0.002  # chosen on validation programs with benchmarks/studies.py
 
@@ -35,12 +31,7 @@ class ScoredToken(NamedTuple):
     expected_probability: float
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            **Token(self.token, self.spelling, self.start, self.end, self.line, self.column).to_dict(),
-            "probability": self.probability,
-            "expected": self.expected,
-            "expected_probability": self.expected_probability,
-        }
+        return self._asdict()
 
 
 @dataclass(frozen=True)
@@ -50,6 +41,7 @@ class ScoredFile:
     scores: TokenScores = field(repr=False)
     threshold: float
     vocabulary_tokens: tuple[str, ...] = field(repr=False)
+    max_surprise_count: int | None = None
 
     @property
     def token_count(self) -> int:
@@ -72,9 +64,8 @@ class ScoredFile:
         flagged_tokens = (
             token for token in self.iter_tokens(self.threshold) if token.probability is not None
         )
-        return sorted(
-            (t for t in flagged_tokens if t.token != t.expected), key=lambda token: token.probability or 0
-        )
+        unexpected_tokens = (token for token in flagged_tokens if token.token != token.expected)
+        return sorted(unexpected_tokens, key=lambda token: token.probability or 0)[: self.max_surprise_count]
 
     def tokens(self) -> Iterator[ScoredToken]:
         """Yield every token, in source order."""
@@ -94,53 +85,26 @@ class ScoredFile:
             )
 
 
-def score(
-    paths: Paths = (),
-    model: ModelSource = None,
+def iter_scored_files(
+    model: MaskedLMPredictor,
+    sources: SourceSet,
     *,
-    texts: Texts = (),
-    tokenizer: "PreTrainedTokenizerBase | None" = None,
-    threshold: float = DEFAULT_SCORE_THRESHOLD,
-    screen: bool | None = None,
-    encoding: str | None = None,
-    threads: int | None = None,
-    on_skip: SkipCallback | None = None,
+    threshold: float,
+    is_exact: bool,
+    cache: bool,
+    on_skip: SkipCallback | None,
 ) -> Iterator[ScoredFile]:
-    """Compute each class token's probability when it is masked, a few files at a time.
+    def score_sources(chunk: list[SourceText]) -> list[TokenScores]:
+        encoded_texts = [model.vocabulary.encode_tokens(lex_class_tokens(source.text)) for source in chunk]
+        sequences = TokenSequences.from_lists(encoded_texts)
+        scores = score_sequences(model, sequences, threshold, is_exact)
+        return list(map(TokenScores, *(np.split(array, sequences.start_offsets[1:]) for array in scores)))
 
-    Args:
-        paths: C files, directories or `-`. A string with `;`, `{` or a newline that names no file is
-            source text.
-        model: Any `model` of `load_model`, or its result.
-        texts: Source texts, or a mapping from names to texts. These are never taken for paths.
-        tokenizer: The tokenizer of a `BertForMaskedLM`.
-        threshold: Tokens less probable than this are a file's `surprises`.
-        screen: With several layers, `False` runs one pass for each token, which is exact and slow.
-            By default many tokens share a pass, and the improbable ones are then scored again.
-        encoding: The encoding of the files. Default: UTF-8, tolerating invalid bytes.
-        threads: The number of CPU threads.
-        on_skip: Called with an `InvalidFileError` for each file that is skipped. Those are also logged.
-
-    Returns:
-        An iterator with one result for each file or text.
-
-    Raises:
-        UserError: If an argument or the model is invalid, a path is missing, or the only file is unreadable.
-    """
-    validate_range("threshold", threshold, 0, 1)
-    validate_encoding(encoding)
-    sources = SourceSet.collect(paths, texts)
-    predictor = load_model(model, tokenizer, threads=threads)
-    vocabulary = predictor.vocabulary
-
-    def iter_results() -> Iterator[ScoredFile]:
-        for chunk in sources.iter_chunks(encoding, on_skip):
-            sequences = TokenSequences.from_lists(
-                [vocabulary.encode_tokens(lex_class_tokens(text)) for _, text in chunk]
-            )
-            scores = score_sequences(predictor, sequences, threshold, is_exact=screen is False)
-            for (path, text), start, length in zip(chunk, sequences.start_offsets, sequences.lengths):
-                file_scores = TokenScores(*(array[start : start + length] for array in scores))
-                yield ScoredFile(path, text, file_scores, threshold, vocabulary.tokens)
-
-    return iter_results()
+    result_cache: ResultCache[TokenScores] = ResultCache(
+        model.get_cache_key() if cache else None,
+        ["score", get_rescoring_threshold(threshold), is_exact],
+        TokenScores.to_bytes,
+        lambda data, _: TokenScores.from_bytes(data),
+    )
+    for source, scores in result_cache.iter_results(sources, score_sources, on_skip):
+        yield ScoredFile(source.path, source.text, scores, threshold, model.vocabulary.tokens)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_codenet.modeling.predictor import PredictionBatch
+from hf_codenet.modeling.calibration import MatchingWeights
+from hf_codenet.modeling.predictor import MaskedLMPredictor, PredictionBatch
 from hf_codenet.tokenization.sequences import TokenSequences
 from hf_codenet.tokenization.slots import NO_LEXEME
 
@@ -23,21 +24,6 @@ _OFFSETS = np.stack([-_DISTANCES, _DISTANCES])[..., None]  # (side, distance, 1)
 _DISTANCE_WEIGHTS = 0.8 ** (_DISTANCES[:, None] - 1)
 _NEVER_EQUAL = NO_LEXEME - 1
 _MIN_LOG_PROBABILITY = -40.0
-
-
-class MatchingWeights(NamedTuple):
-    """The defaults come from `scripts/fit_matching_weights.py`."""
-
-    # A match's score is linear in these five.
-    similarity: float = 0.11
-    contiguous_similarity: float = 0.2
-    log_distance: float = 0.41  # positive, because the model has already seen the near matches
-    log_probability: float = 0.42
-    out_of_view: float = -1.33
-    # The matches' total weight is exp(score_scale * logsumexp(scores) + score_bias).
-    score_scale: float = 0.47
-    score_bias: float = -4.77
-    inverse_temperature: float = 1.06  # of the model
 
 
 class ContextMatches(NamedTuple):
@@ -105,10 +91,10 @@ def _search_span(ids: np.ndarray, position: int) -> ContextMatches:
 
 
 def mix_context_matches(
-    batch: PredictionBatch, matches: ContextMatches, weights: MatchingWeights | None = None
+    batch: PredictionBatch, matches: ContextMatches, weights: MatchingWeights
 ) -> MatchedPredictionBatch:
     """Return the mixture of the model's distribution and the matches' votes, if a target has any."""
-    weights, vocabulary = weights or MatchingWeights(), batch.vocabulary
+    vocabulary = batch.vocabulary
     lexeme_ids, is_match = matches.lexeme_ids, matches.lexeme_ids != NO_LEXEME
     token_ids = batch.to_token_ids(np.where(is_match, lexeme_ids, vocabulary.unk_token_id))
     is_out_of_view = (token_ids != lexeme_ids) & np.isin(token_ids, vocabulary.placeholder_ids)
@@ -140,15 +126,15 @@ def mix_context_matches(
 
 
 def apply_context_matching(
-    batch: PredictionBatch, files: TokenSequences, positions: np.ndarray, max_length: int
+    batch: PredictionBatch, files: TokenSequences, positions: np.ndarray, model: MaskedLMPredictor
 ) -> PredictionBatch:
     """`files` and `positions` locate all requested targets, of which `batch` has some.
 
-    A file of at most `max_length` lexemes gains nothing, since the model sees all of it.
+    A file of at most `model.max_length` lexemes gains nothing, since the model sees all of it.
     """
     files, positions = files[batch.target_indices], positions[batch.target_indices]
-    if files.lengths.max() <= max_length:
+    if files.lengths.max() <= model.max_length:
         return batch
     matches = find_context_matches(files, positions, batch.vocabulary.mask_token_id)
-    matches.lexeme_ids[files.lengths <= max_length] = NO_LEXEME
-    return mix_context_matches(batch, matches)
+    matches.lexeme_ids[files.lengths <= model.max_length] = NO_LEXEME
+    return mix_context_matches(batch, matches, model.calibration.matching_weights)

@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 from hf_codenet.constants import (
+    CALIBRATION_NAME,
     CONFIG_NAME,
     METRICS_NAME,
+    ONNX_DIRECTORY_NAME,
     TOKENIZER_CONFIG_NAME,
     TOKENIZER_NAME,
     WEIGHTS_INDEX_NAME,
@@ -53,6 +55,11 @@ def locate_model(model: StrPath) -> Path:
 
     patterns = [CONFIG_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME, _SHARD_GLOB, METRICS_NAME]
     patterns += [TOKENIZER_NAME, TOKENIZER_CONFIG_NAME, "special_tokens_map.json", "vocab.*", "merges.txt"]
+    # Of an export, only this package's graphs. The stock one is a second copy of the weights.
+    patterns += [
+        CALIBRATION_NAME,
+        *(f"{ONNX_DIRECTORY_NAME}/{name}.*" for name in ("export", "at_targets", "everywhere")),
+    ]
     try:
         return Path(snapshot_download(model, allow_patterns=patterns))
     except Exception as error:  # the HTTP library's errors are not wrapped

@@ -2,14 +2,15 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from hf_codenet.constants import CONFIG_NAME, PRETRAINED_DIRECTORY, StrPath
-from hf_codenet.errors import UserError, validate_range
+from hf_codenet.constants import CALIBRATION_NAME, CONFIG_NAME, PRETRAINED_DIRECTORY, StrPath
+from hf_codenet.errors import UserError, require_full_install, validate_range
 from hf_codenet.files import read_json
-from hf_codenet.modeling.directory import find_model_directory
+from hf_codenet.modeling.calibration import Calibration
+from hf_codenet.modeling.directory import compute_model_fingerprint, find_model_directory
 from hf_codenet.modeling.onnx_backend import OnnxBackend, is_export_current
-from hf_codenet.modeling.predictor import MaskedLMPredictor
+from hf_codenet.modeling.predictor import Backend, MaskedLMPredictor
 from hf_codenet.tokenization.tokenizer import extract_vocabulary, load_vocabulary
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
@@ -51,41 +52,44 @@ def load_model(
         model = PRETRAINED_DIRECTORY
     if not isinstance(model, str | PathLike):
         assert tokenizer is not None
-        return _wrap_torch_model(model, extract_vocabulary(tokenizer), threads)
+        return _wrap_model_in_memory(model, extract_vocabulary(tokenizer), threads)
 
     directory = find_model_directory(model)
-    vocabulary = load_vocabulary(directory)
-    if is_export_current(directory):
-        config = read_json(directory / CONFIG_NAME)
+    vocabulary, fingerprint = load_vocabulary(directory), compute_model_fingerprint(directory)
+    backend: Backend
+    if is_export_current(directory, fingerprint):
         backend = OnnxBackend(directory, threads)
-        return MaskedLMPredictor(
-            backend, vocabulary, config["num_hidden_layers"], config["max_position_embeddings"], directory
-        )
+    else:
+        with require_full_install(f"{model} has no ONNX export (see `hf-codenet export`), so it"):
+            from hf_codenet.modeling.persistence import load_weights
+            from hf_codenet.modeling.torch_backend import TorchBackend, get_default_device
 
-    from hf_codenet.modeling.persistence import load_weights
-    from hf_codenet.modeling.torch_backend import get_default_device
+        torch_model = load_weights(directory)
+        torch_model.to(get_default_device())
+        backend = TorchBackend(torch_model, vocabulary, threads)
+    config = read_json(directory / CONFIG_NAME)
+    shape = config.get("num_hidden_layers", 12), config.get("max_position_embeddings", 512)  # BERT's defaults
+    return MaskedLMPredictor(backend, vocabulary, *shape, directory, Calibration.load(directory), fingerprint)
 
-    torch_model = load_weights(directory)
-    torch_model.to(get_default_device())
-    return _wrap_torch_model(torch_model, vocabulary, threads)
 
-
-def _wrap_torch_model(
-    model: "BertForMaskedLM", vocabulary: Vocabulary, threads: int | None
-) -> MaskedLMPredictor:
+def _wrap_model_in_memory(model: Any, vocabulary: Vocabulary, threads: int | None) -> MaskedLMPredictor:
     from transformers import BertForMaskedLM
 
+    from hf_codenet.modeling.persistence import has_saved_weights
     from hf_codenet.modeling.torch_backend import TorchBackend
 
     if not isinstance(model, BertForMaskedLM):
         raise UserError(f"`model` must be a path, a Hub id or a BertForMaskedLM, not {type(model).__name__}")
-    config = model.config
-    if len(vocabulary) > config.vocab_size:
-        raise UserError(
-            f"the tokenizer has {len(vocabulary)} tokens, but the model has only {config.vocab_size}"
-        )
-    backend = TorchBackend(model, vocabulary.mask_token_id, threads)
-    directory = Path(model.name_or_path) if model.name_or_path else None
+    config, directory = model.config, Path(model.name_or_path) if model.name_or_path else None
+    # A model that was trained after it was loaded no longer matches its directory's calibration.
+    is_calibrated = (
+        directory and (directory / CALIBRATION_NAME).is_file() and has_saved_weights(model, directory)
+    )
     return MaskedLMPredictor(
-        backend, vocabulary, config.num_hidden_layers, config.max_position_embeddings, directory
+        TorchBackend(model, vocabulary, threads),
+        vocabulary,
+        config.num_hidden_layers,
+        config.max_position_embeddings,
+        directory,
+        Calibration.load(directory if is_calibrated else None),
     )

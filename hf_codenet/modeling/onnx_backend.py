@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from hf_codenet.constants import WEIGHTS_NAME
+from hf_codenet.constants import ONNX_DIRECTORY_NAME, WEIGHTS_NAME
 from hf_codenet.errors import UserError
 from hf_codenet.files import read_json, validate_format
 from hf_codenet.hardware import get_physical_core_count
@@ -17,7 +17,7 @@ from hf_codenet.modeling.directory import compute_model_fingerprint
 logger = logging.getLogger(__name__)
 
 EXPORT_FORMAT = 1
-ONNX_DIRECTORY_NAME = "onnx"
+STOCK_GRAPH_NAME = "model.onnx"
 EXPORT_MANIFEST_NAME = "export.json"
 TARGET_GRAPH_NAME = "at_targets.onnx"
 ALL_POSITION_GRAPH_NAME = "everywhere.onnx"
@@ -28,19 +28,32 @@ def build_export_manifest(directory: Path) -> dict[str, Any]:
     return {"format": EXPORT_FORMAT, "fingerprint": compute_model_fingerprint(directory)}
 
 
-def is_export_current(directory: Path) -> bool:
+def is_export_current(directory: Path, fingerprint: str | None = None) -> bool:
     """Return whether the model has graphs that were traced from its current files."""
     path = directory / ONNX_DIRECTORY_NAME / EXPORT_MANIFEST_NAME
     if not path.is_file():
         return False
     manifest = read_json(path)
     validate_format(path, manifest, EXPORT_FORMAT)
-    is_current = manifest.get("fingerprint") == compute_model_fingerprint(directory)
+    is_current = manifest.get("fingerprint") == (fingerprint or compute_model_fingerprint(directory))
     if not is_current:
         logger.warning(
             "%s changed after its export, which is ignored; run `hf-codenet export` again.", directory
         )
     return is_current
+
+
+def list_export_files(directory: Path) -> list[str]:
+    """Return the files of a current export, relative to the model's directory."""
+    graphs = [Path(name) for name in (TARGET_GRAPH_NAME, ALL_POSITION_GRAPH_NAME)]
+    names = [
+        STOCK_GRAPH_NAME,
+        *graphs,
+        *(graph.with_suffix(".json") for graph in graphs),
+        EXPORT_MANIFEST_NAME,
+    ]
+    paths = [f"{ONNX_DIRECTORY_NAME}/{name}" for name in names] if is_export_current(directory) else []
+    return [path for path in paths if (directory / path).is_file()]
 
 
 class OnnxBackend:

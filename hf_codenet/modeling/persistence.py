@@ -48,3 +48,13 @@ def load_weights(directory: Path) -> BertForMaskedLM:
         # transformers has filled these with random values.
         raise UserError(f"{directory / WEIGHTS_NAME} lacks {', '.join(sorted(missing_names))}")
     return model
+
+
+def has_saved_weights(model: BertForMaskedLM, directory: Path) -> bool:
+    """Return whether the parameters of `model` are still those in `directory`."""
+    if not (directory / WEIGHTS_NAME).is_file():
+        return False
+    saved = safetensors.torch.load_file(directory / WEIGHTS_NAME)
+    return all(
+        name in saved and saved[name].to(value).equal(value) for name, value in model.named_parameters()
+    )

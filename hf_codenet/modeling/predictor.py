@@ -3,15 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from hf_codenet.constants import Tokenization
+from hf_codenet.modeling.calibration import Calibration
 from hf_codenet.tokenization.sequences import TokenSequences, expand_ragged_indices
 from hf_codenet.tokenization.slots import NO_LEXEME, SlotAssignment, assign_slots
 from hf_codenet.tokenization.vocabulary import Vocabulary
@@ -82,6 +83,11 @@ class MaskedLMPredictor:
     layer_count: int
     max_position_embeddings: int
     directory: Path | None = None
+    calibration: Calibration = field(default_factory=Calibration)
+    fingerprint: str | None = None  # of its files; `None` for a model in memory, which can change
+
+    def get_cache_key(self) -> list[Any] | None:
+        return [self.fingerprint, asdict(self.calibration)] if self.fingerprint else None
 
     @property
     def max_length(self) -> int:
@@ -96,12 +102,30 @@ class MaskedLMPredictor:
         window_indices: np.ndarray | None = None,
         *,
         tokenization: Tokenization = "class",
-        apply_masks: bool = True,
     ) -> Iterator[PredictionBatch]:
         """Predict target `i`, at `positions[i]` of window `window_indices[i]` (by default window `i`).
 
-        `window_indices` is sorted. With `apply_masks`, all targets of a window are masked together.
+        `window_indices` is sorted. All targets of a window are masked together.
         """
+        return self._predict(windows, positions, window_indices, tokenization, None)
+
+    def predict_unmasked(
+        self, windows: TokenSequences, positions: np.ndarray, window_indices: np.ndarray, min_margin: float
+    ) -> Iterator[PredictionBatch]:
+        """Predict lexemes that stay visible. A target is left out unless it could be wrong.
+
+        That is, unless some other token's logit exceeds its own by `min_margin`, which is usually negative.
+        """
+        return self._predict(windows, positions, window_indices, "lexeme", min_margin)
+
+    def _predict(
+        self,
+        windows: TokenSequences,
+        positions: np.ndarray,
+        window_indices: np.ndarray | None,
+        tokenization: Tokenization,
+        min_margin: float | None,
+    ) -> Iterator[PredictionBatch]:
         target_counts = (
             np.ones(len(windows), int)
             if window_indices is None
@@ -117,13 +141,17 @@ class MaskedLMPredictor:
             input_ids, attention_mask = self._build_inputs(windows[used_indices[batch_indices]])
             padded_positions = targets.pad_to_array(0)
             rows, columns = expand_ragged_indices(targets.lengths)
-            if apply_masks:
+            if min_margin is None:
                 input_ids[rows, padded_positions[rows, columns]] = self.vocabulary.mask_token_id
             slots = assign_slots(input_ids) if tokenization == "lexeme" else None
             input_ids = self.vocabulary.to_token_ids(input_ids, slots)
             logits = self.backend.compute_target_logits(
                 input_ids, attention_mask, padded_positions, is_concurrent
             )
+            if min_margin is not None:
+                margins = _compute_margins(logits, np.take_along_axis(input_ids, padded_positions, 1))
+                is_kept = margins[rows, columns] >= min_margin
+                rows, columns = rows[is_kept], columns[is_kept]
             log_probabilities = self._normalize(logits[rows, columns], slots, rows)
             return PredictionBatch(
                 targets.start_offsets[rows] + columns, log_probabilities, self.vocabulary, slots, rows
@@ -178,7 +206,7 @@ class MaskedLMPredictor:
         """Return log-probabilities of lexemes if there are `slots`, and otherwise of class tokens."""
         vocabulary = self.vocabulary
         if slots is not None:
-            is_empty_slot = slots.to_table(rows.max() + 1)[rows] == NO_LEXEME
+            is_empty_slot = slots.to_table(rows.max(initial=0) + 1)[rows] == NO_LEXEME
             first_slot_id = vocabulary.slot_token_ids[0]
             logits[:, first_slot_id : first_slot_id + is_empty_slot.shape[1]][is_empty_slot] = -np.inf
             logits[:, vocabulary.token_to_id["operator"]] = -np.inf  # every operator has its own token
@@ -214,3 +242,12 @@ class MaskedLMPredictor:
                 if len(pending) > 2 * thread_count:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
+
+
+def _compute_margins(logits: np.ndarray, token_ids: np.ndarray) -> np.ndarray:
+    """Return how far the best other logit is above that of each of `token_ids` (batch, targets)."""
+    own_logits = np.take_along_axis(logits, token_ids[..., None], 2)
+    np.put_along_axis(logits, token_ids[..., None], -np.inf, 2)
+    margins = logits.max(2) - own_logits[..., 0]
+    np.put_along_axis(logits, token_ids[..., None], own_logits, 2)
+    return margins

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from transformers import BertForMaskedLM
 
+from hf_codenet.errors import UserError
 from hf_codenet.modeling.forward import compute_all_position_logits, compute_target_logits
+from hf_codenet.tokenization.vocabulary import Vocabulary
 
 
 def get_default_device() -> str:
@@ -17,10 +19,16 @@ def get_default_device() -> str:
 class TorchBackend:
     concurrent_batch_count = 1
 
-    def __init__(self, model: BertForMaskedLM, mask_token_id: int, thread_count: int | None = None) -> None:
+    def __init__(
+        self, model: BertForMaskedLM, vocabulary: Vocabulary, thread_count: int | None = None
+    ) -> None:
+        if len(vocabulary) > model.config.vocab_size:
+            raise UserError(
+                f"the tokenizer has {len(vocabulary)} tokens, but the model only {model.config.vocab_size}"
+            )
         self._model = model
         self._device = model.device
-        self._mask_token_id = mask_token_id
+        self._mask_token_id = vocabulary.mask_token_id
         self._thread_count = thread_count
         self.max_batch_tokens = 4096 if model.device.type == "cpu" else 1 << 16  # a CPU batch fits in cache
 

@@ -14,6 +14,7 @@ from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from hf_codenet.constants import (
+    CALIBRATION_NAME,
     CONFUSIONS_PLOT_NAME,
     METRICS_NAME,
     MODEL_CARD_NAME,
@@ -23,16 +24,17 @@ from hf_codenet.constants import (
 from hf_codenet.errors import UserError
 from hf_codenet.files import read_json
 from hf_codenet.modeling.directory import find_model_directory, list_model_files
+from hf_codenet.modeling.onnx_backend import list_export_files
 from hf_codenet.tokenization.rules import CLASS_TOKENS
 from hf_codenet.tokenization.tokenizer import load_vocabulary
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_REPORT_FILE_NAMES = (METRICS_NAME, TRAINING_PLOT_NAME, CONFUSIONS_PLOT_NAME)
+_OPTIONAL_FILE_NAMES = (CALIBRATION_NAME, METRICS_NAME, TRAINING_PLOT_NAME, CONFUSIONS_PLOT_NAME)
 # Top-level files that describe an earlier model. Loaders would combine them with the new one's.
 _STALE_FILE_PATTERNS = (
-    *_REPORT_FILE_NAMES,
+    *_OPTIONAL_FILE_NAMES,
     "model*.safetensors",
     "model.safetensors.index.json",
     "pytorch_model*",
@@ -92,7 +94,7 @@ def push(
     dry_run: bool = False,
     allow_extra_tokens: bool = False,
 ) -> PushResult:
-    """Upload a model's weights, tokenizer, card, metrics and plots, and delete the files of an earlier model.
+    """Upload a model's files, export, card, metrics and plots, and delete the files of an earlier model.
 
     Args:
         repo_id: `NAME` or `OWNER/NAME`.
@@ -111,8 +113,10 @@ def push(
     if model is None:
         raise UserError(f"pass `model`: the directory to push, which replaces any model in {repo_id}")
     directory = find_model_directory(model)
-    optional_names = [name for name in (MODEL_CARD_NAME, *_REPORT_FILE_NAMES) if (directory / name).is_file()]
-    file_names = [*list_model_files(directory), *optional_names]
+    optional_names = [
+        name for name in (MODEL_CARD_NAME, *_OPTIONAL_FILE_NAMES) if (directory / name).is_file()
+    ]
+    file_names = [*list_model_files(directory), *optional_names, *list_export_files(directory)]
     if not allow_extra_tokens:
         metrics = read_json(directory / METRICS_NAME) if METRICS_NAME in file_names else {}
         validate_vocabulary_is_public(

@@ -16,7 +16,7 @@ from onnxscript import ir, optimizer
 from torch import Tensor, nn
 from transformers import BertForMaskedLM
 
-from hf_codenet.constants import WEIGHTS_NAME, StrPath
+from hf_codenet.constants import ONNX_DIRECTORY_NAME, WEIGHTS_NAME, StrPath
 from hf_codenet.errors import UserError
 from hf_codenet.files import expand_path, write_atomically, write_json
 from hf_codenet.modeling.directory import find_model_directory
@@ -25,7 +25,7 @@ from hf_codenet.modeling.onnx_backend import (
     ALL_POSITION_GRAPH_NAME,
     EXPORT_MANIFEST_NAME,
     GRAPH_INPUT_NAMES,
-    ONNX_DIRECTORY_NAME,
+    STOCK_GRAPH_NAME,
     TARGET_GRAPH_NAME,
     build_export_manifest,
     open_session,
@@ -33,7 +33,6 @@ from hf_codenet.modeling.onnx_backend import (
 from hf_codenet.modeling.persistence import load_weights
 from hf_codenet.tokenization.tokenizer import load_vocabulary
 
-STOCK_GRAPH_NAME = "model.onnx"
 _STOCK_INPUT_NAMES = ("input_ids", "attention_mask")
 _MAX_PROBABILITY_ERROR = 1e-3
 # With tied embeddings, the safetensors file has these tensors under the other name only.

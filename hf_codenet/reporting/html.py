@@ -1,33 +1,36 @@
 """The HTML report of `check` and `score`: one page for one file, or an index and a page for each file."""
 
-import base64
-import hashlib
 import heapq
 import math
-import shutil
-import tempfile
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NamedTuple, Self
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import jinja2
-from markupsafe import Markup
-
-from hf_codenet.errors import InvalidFileError, UserError, sanitize_line
-from hf_codenet.files import write_atomically
-from hf_codenet.inference.findings import CheckedFile
-from hf_codenet.inference.scoring import ScoredFile
-from hf_codenet.reporting.text import format_count, format_error_probability
+from hf_codenet.errors import InvalidFileError
+from hf_codenet.reporting.pages import PageSet
+from hf_codenet.reporting.text import format_error_probability
 from hf_codenet.tokenization.lexer import LineIndex
 
+if TYPE_CHECKING:
+    from hf_codenet.checking.findings import CheckedFile
+    from hf_codenet.inference.scoring import ScoredFile
+
+_HEADINGS = {
+    "check": ("Probable mistakes", "A finding is a language model's suggestion, and can be false."),
+    "score": (
+        "Surprising tokens",
+        "Darker tokens are less probable when masked. An improbable token is not necessarily wrong.",
+    ),
+}
 _MAX_LISTED_FINDINGS = 500
 _MAX_SHADED_PROBABILITY = 0.5
 _MAX_NEGATIVE_LOG10_PROBABILITY = 4  # at the darkest shade
-_PAGE_PATTERN = "source-[0-9]*.html"
-_SCRIPT = (Path(__file__).parent / "navigation.js").read_text()
+_MIN_INTENSITY, _MAX_INTENSITY = 0.06, 0.8
+_EXCERPT_BEFORE = re.compile(r"(?s)(?<!\w).{0,30}\Z|\Z")
+_EXCERPT_AFTER = re.compile(r"(?s).{0,24}(?!\w)|")
 
 
 class _Mark(NamedTuple):
@@ -38,7 +41,7 @@ class _Mark(NamedTuple):
     line: int
     column: int
     intensity: float | None  # from 0 to 1; `None` for a token outside the vocabulary
-    expected: str
+    expected: str  # empty for an extra token
     note: str
     rank_key: float | None  # lowest first
 
@@ -63,30 +66,15 @@ class _FileEntry(NamedTuple):
 class HtmlReport:
     """A context manager that renders each file when it is added, and publishes the pages on exit."""
 
-    def __init__(self, path: Path, title: str, description: str) -> None:
-        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-            raise UserError(f"`html` ({path}) must name an .html file")
-        self._path = path
-        self._page_directory = path.with_name(f"{path.stem}_files")
+    def __init__(self, path: Path, command: str) -> None:
+        title, description = _HEADINGS[command]
+        self._pages = PageSet(path, "report.html.jinja", title=title, description=description)
         self._files: list[_FileEntry] = []
         self._findings: list[_ListedFinding] = []
         self._first_file: tuple[str, str, list[_Mark]] | None = None
         self.skipped: list[InvalidFileError] = []
-        environment = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
-        )
-        environment.filters |= {"count": format_count, "line": sanitize_line}
-        script_hash = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
-        shared = {
-            "title": title,
-            "description": description,
-            "script": Markup(_SCRIPT),
-            "script_hash": script_hash,
-        }
-        self._template = environment.get_template("report.html.jinja", globals=shared)
 
     def __enter__(self) -> Self:
-        self._temporary_directory = Path(tempfile.mkdtemp())
         return self
 
     def __exit__(
@@ -96,31 +84,25 @@ class HtmlReport:
             if error is None:
                 self._publish()
         finally:
-            shutil.rmtree(self._temporary_directory)
+            self._pages.close()
 
-    def add_checked_file(self, file: CheckedFile) -> None:
-        marks = [
-            _Mark(
-                f.start,
-                f.end,
-                f.line,
-                f.column,
-                0.45,
-                f.expected,
-                format_error_probability(f),
-                -f.probability,
-            )
-            for f in file.findings
-        ]
+    def add_checked_file(self, file: "CheckedFile") -> None:
+        marks = []
+        for finding in file.findings:
+            intensity = _MIN_INTENSITY + (_MAX_INTENSITY - _MIN_INTENSITY) * finding.probability
+            notes = [f"or {other.message} at {other.line}:{other.column}" for other in finding.alternatives]
+            note = "; ".join([format_error_probability(finding), *notes])
+            location = finding.start, finding.end, finding.line, finding.column
+            marks.append(_Mark(*location, intensity, finding.expected.strip(), note, -finding.probability))
         self._add_file(file.path, file.source, marks, None)
 
-    def add_scored_file(self, file: ScoredFile) -> None:
+    def add_scored_file(self, file: "ScoredFile") -> None:
         flagged_offsets, marks = {token.start for token in file.surprises}, []
         for token in file.iter_tokens(max(_MAX_SHADED_PROBABILITY, file.threshold)):
             intensity, note = None, "not in the model's vocabulary"
             if token.probability is not None:
                 negative_log10 = -math.log10(max(token.probability, 10**-_MAX_NEGATIVE_LOG10_PROBABILITY))
-                intensity = 0.8 * negative_log10 / _MAX_NEGATIVE_LOG10_PROBABILITY
+                intensity = _MAX_INTENSITY * negative_log10 / _MAX_NEGATIVE_LOG10_PROBABILITY
                 note = f"probability {token.probability:.2g} against {token.expected_probability:.2f}"
             rank_key = token.probability if token.start in flagged_offsets else None
             marks.append(
@@ -154,12 +136,7 @@ class HtmlReport:
         self._write_source_page(page_number, path, source, marks)
 
     def _write_source_page(self, page_number: int, path: str, source: str, marks: list[_Mark]) -> None:
-        page = self._build_source_page(page_number, path, source, marks)
-        self._render(
-            self._temporary_directory / f"source-{page_number}.html",
-            index_url=f"../{quote(self._path.name)}",
-            **page,
-        )
+        self._pages.add_page(page_number, **self._build_source_page(page_number, path, source, marks))
 
     def _build_source_page(
         self, page_number: int, path: str, source: str, marks: list[_Mark]
@@ -172,24 +149,18 @@ class HtmlReport:
         }
 
     def _publish(self) -> None:
-        for stale_page in self._page_directory.glob(_PAGE_PATTERN):
-            stale_page.unlink()
         if self._first_file:
-            page = self._build_source_page(1, *self._first_file)
-        else:
-            shutil.copytree(self._temporary_directory, self._page_directory, dirs_exist_ok=True)
-            page = {
-                "files": sorted(self._files, key=lambda file: (-(file.perplexity or 0), -file.finding_count)),
-                "findings": self._findings,
-                "finding_count": sum(file.finding_count for file in self._files),
-                "page_url_prefix": f"{quote(self._page_directory.name)}/source-",
-            }
-        with write_atomically(self._path) as temporary_path:
-            self._render(temporary_path, skipped=self.skipped, **page)
-
-    def _render(self, path: Path, **variables: Any) -> None:
-        with path.open("w", encoding="utf-8", errors="replace") as file:
-            file.writelines(self._template.generate(**variables))
+            self._pages.publish(skipped=self.skipped, **self._build_source_page(1, *self._first_file))
+            return
+        findings_by_page = defaultdict(list)  # the file with the best finding comes first
+        for finding in self._findings:
+            findings_by_page[finding.page_number].append(finding)
+        self._pages.publish(
+            skipped=self.skipped,
+            files=sorted(self._files, key=lambda file: (-(file.perplexity or 0), -file.finding_count)),
+            findings=[finding for findings in findings_by_page.values() for finding in findings],
+            finding_count=sum(file.finding_count for file in self._files),
+        )
 
 
 def _list_findings(page_number: int, path: str, source: str, marks: Iterable[_Mark]) -> list[_ListedFinding]:
@@ -197,19 +168,17 @@ def _list_findings(page_number: int, path: str, source: str, marks: Iterable[_Ma
     line_index, findings = LineIndex(source if ranked_marks else ""), []
     for rank_key, mark in heapq.nsmallest(_MAX_LISTED_FINDINGS, ranked_marks):
         text_before, text_from_token = line_index.split_line(mark.start)
-        length = mark.end - mark.start
-        findings.append(
-            _ListedFinding(
-                rank_key,
-                page_number,
-                mark,
-                path,
-                text_from_token[:length],
-                text_before.lstrip(),
-                text_from_token[length:],
-            )
-        )
+        found, text_after = text_from_token[: mark.end - mark.start], text_from_token[mark.end - mark.start :]
+        excerpts = _shorten(_EXCERPT_BEFORE, text_before.lstrip()), _shorten(_EXCERPT_AFTER, text_after)
+        findings.append(_ListedFinding(rank_key, page_number, mark, path, found, *excerpts))
     return findings
+
+
+def _shorten(pattern: re.Pattern[str], text: str) -> str:
+    """Keep what `pattern` finds, which ends at no name's middle, and mark each cut with an ellipsis."""
+    match = pattern.search(text)
+    assert match
+    return "…" * (match.start() > 0) + match[0] + "…" * (match.end() < len(text))
 
 
 def _iter_source_lines(source: str, marks: list[_Mark]) -> Iterator[list[tuple[str, _Mark | None]]]:
@@ -221,8 +190,8 @@ def _iter_source_lines(source: str, marks: list[_Mark]) -> Iterator[list[tuple[s
     for line in range(1, len(line_index) + 1):
         text, line_offset, offset = line_index.get_text(line), line_index.start_offsets[line - 1], 0
         segments: list[tuple[str, _Mark | None]] = []
-        for mark in marks_by_line.pop(line, ()):
-            start, end = mark.start - line_offset, mark.end - line_offset
+        for mark in sorted(marks_by_line.pop(line, ()), key=lambda mark: (mark.start, mark.end)):
+            start, end = max(mark.start - line_offset, offset), mark.end - line_offset  # edits can overlap
             segments += [(text[offset:start], None), (text[start:end], mark)]
             offset = end
         yield [*segments, (text[offset:], None)]

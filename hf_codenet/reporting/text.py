@@ -1,7 +1,6 @@
 """Results as text for a terminal. The caller removes control characters."""
 
 import re
-import unicodedata
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +8,9 @@ from hf_codenet.errors import sanitize_line
 from hf_codenet.tokenization.lexer import LineIndex
 
 if TYPE_CHECKING:
+    from hf_codenet.checking.edits import Edit
+    from hf_codenet.checking.findings import CheckResult, Finding
     from hf_codenet.inference.fill_mask import FillMaskResult
-    from hf_codenet.inference.findings import CheckResult, Finding
     from hf_codenet.publishing.hub import PushResult
     from hf_codenet.reporting.ranking import Ranking
 
@@ -95,26 +95,29 @@ def format_ranking(ranking: "Ranking") -> str:
 
 
 def format_finding_message(finding: "Finding") -> str:
-    return f"found `{finding.found}`, expected `{finding.expected}` ({format_error_probability(finding)})"
+    return f"{finding.message} ({format_error_probability(finding)})"
 
 
 def format_error_probability(finding: "Finding") -> str:
-    return f"{min(finding.probability, 0.999):.1%} likely to be wrong"  # rounding must not claim certainty
+    percentage = f"{min(finding.probability, 0.999):.1%}"  # rounding must not claim certainty
+    return f"{percentage} likely to be wrong" if finding.kind == "replace" else f"{percentage} likely"
 
 
 def format_check_result(result: "CheckResult") -> str:
     lines = []
     for finding in result.findings:
-        text_before = finding.source_line[: finding.source_line_offset]
-        text_from_token = finding.source_line[finding.source_line_offset :]
-        underline = "^" + "~" * (_get_display_width(text_from_token[: len(finding.found)]) - 1)
-        lines.append(
-            f"{finding.path}:{finding.line}:{finding.column}: warning: {format_finding_message(finding)}"
-        )
-        lines += _format_source_line(
-            finding.line, text_before, text_from_token, [underline, finding.expected]
-        )
+        for entry, label in ((finding, "warning:"), *((other, "note: or") for other in finding.alternatives)):
+            offset = entry.source_line_offset
+            lines.append(f"{entry.path}:{entry.line}:{entry.column}: {label} {format_finding_message(entry)}")
+            lines += format_edit(entry, entry.source_line[:offset], entry.source_line[offset:])
     return "\n".join(map(sanitize_line, [*lines, format_check_summary(result)]))
+
+
+def format_edit(edit: "Edit", text_before: str, text_from_token: str) -> list[str]:
+    """Return the source line, a caret under the edit, and any new text under the caret."""
+    underline = "^" + "~" * (_get_display_width(text_from_token[: len(edit.found)]) - 1)
+    markers = [underline, edit.expected.strip()] if edit.expected else [underline]
+    return _format_source_line(edit.line, text_before, text_from_token, markers)
 
 
 def format_check_summary(result: "CheckResult") -> str:
@@ -165,9 +168,8 @@ def _format_source_line(line: int, text_before: str, text_from_token: str, marke
 
 
 def _get_display_width(text: str) -> int:
-    visible = (
-        character
-        for character in sanitize_line(text)
-        if unicodedata.category(character) not in ("Mn", "Me", "Cf")
-    )
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in visible)
+    if text.isascii():  # most lines then need no import
+        return len(text)
+    from wcwidth import wcswidth
+
+    return max(wcswidth(sanitize_line(text).replace("\t", " ")), 0)

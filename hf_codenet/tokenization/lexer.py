@@ -47,14 +47,7 @@ class Token(NamedTuple):
     column: int
 
     def to_dict(self) -> dict[str, str | int]:
-        return {
-            "token": self.token,
-            "spelling": self.spelling,
-            "start": self.start,
-            "end": self.end,
-            "line": self.line,
-            "column": self.column,
-        }
+        return self._asdict()
 
 
 class MaskedText(NamedTuple):
@@ -87,6 +80,9 @@ class LineIndex:
         start, end = self.get_span(line)
         return self.text[start:end].rstrip("\r\n")
 
+    def get_lines(self) -> list[str]:
+        return _LINE_ENDING.split(self.text)
+
     def split_line(self, offset: int) -> tuple[str, str]:
         """Return the text of a line before and from `offset`, each shortened if the line is very long."""
         start, end = self.get_span(self.locate(offset)[0])
@@ -117,6 +113,13 @@ def iter_tokens(code: str, token_indices: Iterable[int] | None = None) -> Iterat
             yield Token(classify_lexeme(lexeme), code[start:end], start, end, *line_index.locate(start))
 
 
+def lex_spans(code: str) -> list[Span]:
+    """Return the offsets of each lexeme in `code`."""
+    text, to_source_span = _remove_line_splices(code)
+    spans = [match.span(1) for match in _LEXEME.finditer(text) if match[1]]
+    return spans if len(text) == len(code) else [to_source_span(*span) for span in spans]
+
+
 def lex_lexemes(code: str) -> list[str]:
     """Return the spelling of each lexeme, without line splices."""
     return _split_lexemes(_LINE_SPLICE.sub("", code))
@@ -145,10 +148,14 @@ def iter_comments(code: str) -> Iterator[Span]:
             yield to_source_span(*comment_match.span())
 
 
-def scan_masked_text(code: str, extra_tokens: Collection[str] = ()) -> MaskedText:
+def scan_masked_text(
+    code: str, extra_tokens: Collection[str] = (), allow_class_text: bool = True
+) -> MaskedText:
     """Lex a text that can contain masks. A text of only class tokens and `extra_tokens` is not lexed."""
     words = code.split()
-    if all(word in extra_tokens or word in MASK_SPELLINGS for word in set(words) - CLASS_TOKENS):
+    if allow_class_text and all(
+        word in extra_tokens or word in MASK_SPELLINGS for word in set(words) - CLASS_TOKENS
+    ):
         mask_spans = [match.span() for match in _MASK.finditer(code) if _is_whole_word(match)]
         return MaskedText(
             [MASK_TOKEN if word in MASK_SPELLINGS else word for word in words], mask_spans, True

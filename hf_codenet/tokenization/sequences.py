@@ -96,6 +96,10 @@ class TokenSequences:
         windows, centers = self[sequence_indices].center_windows(owned_offsets + owned_lengths // 2, size)
         return Windows(windows, sequence_indices, centers - owned_lengths // 2, owned_lengths)
 
+    def split_with_context(self, size: int) -> Windows:
+        """The windows for inference, in which every token has some context on both sides."""
+        return self.split_into_windows(size, margin=size // 16)
+
     def pad_to_array(self, pad_token_id: int, multiple: int = 1) -> np.ndarray:
         """Return a (sequence_count, length) array whose length is rounded up to `multiple`."""
         positions = np.arange(round_up(self.lengths.max(), multiple))

@@ -1,7 +1,7 @@
 """Identifier slots: per-window token ids for the names and literals that the vocabulary lacks.
 
-Such a lexeme is first encoded as an *extended id*, at or above `EXTENDED_ID_OFFSET`, that holds a hash of its
-spelling and its slot group. `assign_slots` then maps the extended ids in each window to that window's slots.
+Such a lexeme is first encoded as an *extended id*, at or above `EXTENDED_ID_OFFSET`, that holds a number for
+its spelling, and its slot group. `assign_slots` then maps each window's extended ids to that window's slots.
 """
 
 import zlib
@@ -36,8 +36,8 @@ NO_LEXEME = -1
 _GROUP_BITS = 3
 
 
-def compute_extended_id(lexeme: str, class_token: str) -> int:
-    """Return the extended id of an identifier, number or string."""
+def compute_extended_id(lexeme: str, class_token: str, number: int | None = None) -> int:
+    """Return the extended id of an identifier, number or string, from its `number` in a text or its hash."""
     if class_token != "id":
         group = _NUMBER if class_token == "number" else _STRING
     elif lexeme.endswith("_t"):
@@ -46,8 +46,9 @@ def compute_extended_id(lexeme: str, class_token: str) -> int:
         group = _UPPER_CASE
     else:
         group = _LOWER_CASE if lexeme == lexeme.lower() else _MIXED_CASE
-    spelling_hash = zlib.crc32(lexeme.encode(errors="replace")) % (EXTENDED_ID_OFFSET >> _GROUP_BITS)
-    return EXTENDED_ID_OFFSET + (spelling_hash << _GROUP_BITS) + group
+    if number is None:
+        number = zlib.crc32(lexeme.encode(errors="replace")) % (EXTENDED_ID_OFFSET >> _GROUP_BITS)
+    return EXTENDED_ID_OFFSET + (number << _GROUP_BITS) + group
 
 
 def draw_extended_ids(extended_ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -66,14 +66,17 @@ def encode_lexemes(tokenizer: "PreTrainedTokenizerBase", texts: Iterable[str]) -
 
     Args:
         tokenizer: A lexeme tokenizer.
-        texts: C source texts.
+        texts: C source texts, or one.
 
     Returns:
         The `input_ids` of each text. Unlike `tokenizer(text)`, they give each name or literal outside the
         vocabulary its own id of 2**30 or more, which `DataCollatorForCodeMLM` replaces with a slot.
     """
     vocabulary = extract_vocabulary(tokenizer)
-    return [vocabulary.encode_lexemes(lex_lexemes(text)) for text in texts]
+    return [
+        vocabulary.encode_lexemes(lex_lexemes(text))
+        for text in ([texts] if isinstance(texts, str) else texts)
+    ]
 
 
 def convert_to_tokenizer(vocabulary: Vocabulary, model_max_length: int) -> "PreTrainedTokenizerFast":

@@ -111,9 +111,23 @@ class Vocabulary:
         return list(map(token_to_id.get, tokens, repeat(self.unk_token_id)))
 
     def encode_lexemes(self, lexemes: Sequence[str]) -> list[int]:
-        """Encode C lexemes. One that the vocabulary lacks gets an extended id or its class token's id."""
-        lexeme_to_id = {lexeme: self._encode_lexeme(lexeme) for lexeme in set(lexemes)}
+        """Encode C lexemes for training. Extended ids are hashes, so a text can be encoded in parts."""
+        lexeme_to_id = {lexeme: self.encode_lexeme(lexeme) for lexeme in set(lexemes)}
         return list(map(lexeme_to_id.__getitem__, lexemes))
+
+    def encode_text(self, lexemes: Sequence[str]) -> "EncodedText":
+        """Encode one complete text. Its extended ids are numbered, so no two spellings share one."""
+        return EncodedText(self, lexemes)
+
+    def encode_lexeme(self, lexeme: str, number: int | None = None) -> int:
+        """A lexeme that the vocabulary lacks gets an extended id, or its class token's id."""
+        token_id = self._token_to_id_with_mask.get(lexeme)
+        if token_id is not None and lexeme not in CLASS_NAMES:  # a variable can be named `number`
+            return token_id
+        class_token = classify_lexeme(lexeme)
+        if class_token in _SLOTTED_CLASSES and self.tokenization == "lexeme":
+            return compute_extended_id(lexeme, class_token, number)
+        return self.token_to_id.get(class_token, self.unk_token_id)
 
     def to_token_ids(
         self, ids: np.ndarray, slots: SlotAssignment | None = None, row_indices: np.ndarray | None = None
@@ -143,11 +157,31 @@ class Vocabulary:
     def _token_to_id_with_mask(self) -> Mapping[str, int]:
         return {**self.token_to_id, MASK_TOKEN: self.mask_token_id}
 
-    def _encode_lexeme(self, lexeme: str) -> int:
-        token_id = self._token_to_id_with_mask.get(lexeme)
-        if token_id is not None and lexeme not in CLASS_NAMES:  # a variable can be named `number`
-            return token_id
-        class_token = classify_lexeme(lexeme)
-        if class_token in _SLOTTED_CLASSES and self.tokenization == "lexeme":
-            return compute_extended_id(lexeme, class_token)
-        return self.token_to_id.get(class_token, self.unk_token_id)
+
+class EncodedText:
+    """The ids of one text's lexemes, and the spellings that they stand for."""
+
+    def __init__(self, vocabulary: Vocabulary, lexemes: Sequence[str]) -> None:
+        self.vocabulary = vocabulary
+        self._lexeme_to_id = {
+            lexeme: vocabulary.encode_lexeme(lexeme, number)
+            for number, lexeme in enumerate(dict.fromkeys(lexemes))
+        }
+        self.ids = list(map(self._lexeme_to_id.__getitem__, lexemes))
+
+    def get_id(self, lexeme: str) -> int:
+        """A lexeme that the text lacks gets an id that none of the text's has."""
+        if lexeme in self._lexeme_to_id:
+            return self._lexeme_to_id[lexeme]
+        return self.vocabulary.encode_lexeme(lexeme, len(self._lexeme_to_id))
+
+    def get_spelling(self, lexeme_id: int) -> str | None:
+        """Return `None` for a placeholder, such as `id`, and for an empty slot."""
+        if not 0 <= lexeme_id < len(self.vocabulary):
+            return self._id_to_lexeme.get(lexeme_id)
+        token = self.vocabulary.tokens[lexeme_id]
+        return None if token in CLASS_NAMES else token
+
+    @cached_property
+    def _id_to_lexeme(self) -> dict[int, str]:
+        return {lexeme_id: lexeme for lexeme, lexeme_id in self._lexeme_to_id.items()}

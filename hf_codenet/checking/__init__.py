@@ -1,0 +1,1 @@
+"""Find tokens that are probably wrong, missing or extra."""

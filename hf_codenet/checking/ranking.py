@@ -1,0 +1,125 @@
+"""From source texts to calibrated edits, each with the edits that it makes unnecessary."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hf_codenet.checking.brackets import BracketAnalysis
+from hf_codenet.checking.choices import get_result_key, select_choices, to_log_odds, to_probability
+from hf_codenet.checking.features import FeatureExtractor, Features
+from hf_codenet.checking.lexed_source import LexedSource
+from hf_codenet.checking.ordinary_c import OrdinaryCFilter
+from hf_codenet.checking.proposals import KINDS, EditProposer, Proposal, ProposalLimits
+from hf_codenet.modeling.predictor import MaskedLMPredictor
+from hf_codenet.tokenization.vocabulary import EncodedText
+
+# Calibration adds at most this to the model's log-odds, so a threshold rules most tokens out beforehand.
+MAX_LOG_ODDS_INCREASE = 2.5
+_MIN_ALTERNATIVE_PROBABILITY = 0.1
+_MIN_ALTERNATIVE_DECREASE = 2.0  # in log-odds, once the more probable edit is applied
+
+
+@dataclass
+class RankedProposal:
+    proposal: Proposal
+    probability: float
+    alternatives: list["RankedProposal"] = field(default_factory=list)
+
+
+def build_limits(threshold: float, top_count: int | None) -> ProposalLimits:
+    if top_count:
+        return ProposalLimits(max_count=3 * max(top_count, 16))
+    return ProposalLimits(min_log_odds=to_log_odds(threshold) - MAX_LOG_ODDS_INCREASE)
+
+
+def describe_proposals(
+    source: LexedSource, encoded: EncodedText, proposals: list[Proposal]
+) -> list[tuple[Proposal, Features]]:
+    """Return the concrete proposals that can be reported, with their features."""
+    if not (proposals := select_choices(source, proposals)):
+        return []
+    brackets = BracketAnalysis(source)
+    ordinary_c = OrdinaryCFilter(source, brackets)
+    if not (proposals := [proposal for proposal in proposals if not ordinary_c.is_ordinary(proposal)]):
+        return []
+    return list(zip(proposals, FeatureExtractor(source, encoded, brackets).extract_features(proposals)))
+
+
+class EditRanker:
+    def __init__(self, model: MaskedLMPredictor) -> None:
+        self._model = model
+        self._proposer = EditProposer(model)
+
+    def rank_edits(
+        self,
+        sources: Sequence[LexedSource],
+        threshold: float,
+        top_count: int | None = None,
+        is_selected: np.ndarray | None = None,
+    ) -> list[list[RankedProposal]]:
+        """Return each source's edits, best first: those that reach `threshold`, or at least `top_count`."""
+        texts = [self._model.vocabulary.encode_text(source.lexemes) for source in sources]
+        proposal_lists = self._proposer.propose_edits(texts, build_limits(threshold, top_count), is_selected)
+        rankings = []
+        for source, encoded, proposals in zip(sources, texts, proposal_lists):
+            ranking = self._calibrate(source, encoded, proposals)
+            reported = [entry for entry in ranking if top_count or entry.probability >= threshold]
+            rankings.append(self._group_alternatives(encoded, reported))
+        return rankings
+
+    def _calibrate(
+        self, source: LexedSource, encoded: EncodedText, proposals: list[Proposal]
+    ) -> list[RankedProposal]:
+        weights, ranking = self._model.calibration.check_weights, []
+        for proposal, features in describe_proposals(source, encoded, proposals):
+            log_odds = math.fsum(weights.get(name, 0) * value for name, value in features.items())
+            probability = to_probability(min(log_odds, proposal.log_odds + MAX_LOG_ODDS_INCREASE))
+            ranking.append(RankedProposal(proposal, probability))
+        ranking.sort(key=lambda entry: -entry.probability)
+        best_by_result = {get_result_key(source, entry.proposal): entry for entry in reversed(ranking)}
+        return [entry for entry in ranking if best_by_result[get_result_key(source, entry.proposal)] is entry]
+
+    def _group_alternatives(
+        self, encoded: EncodedText, ranking: list[RankedProposal]
+    ) -> list[RankedProposal]:
+        """Move each edit that a more probable one removes into that one's `alternatives`."""
+        pending = [entry for entry in ranking if entry.probability >= _MIN_ALTERNATIVE_PROBABILITY]
+        improbable, grouped = ranking[len(pending) :], []
+        radius = (self._model.max_length - 2) // 2
+        while pending:
+            entry, *pending = pending
+            index = entry.proposal.lexeme_index
+            start = max(min(index - radius, len(encoded.ids) - 2 * radius), 0)
+            nearby = [
+                other for other in pending if start < other.proposal.lexeme_index <= start + 2 * radius - 1
+            ]
+            if nearby:
+                is_removed = self._find_removed(
+                    encoded, range(start, start + 2 * radius), entry.proposal, nearby
+                )
+                entry.alternatives = [other for other, removed in zip(nearby, is_removed) if removed]
+                pending = [other for other in pending if other not in entry.alternatives]
+            grouped.append(entry)
+        return grouped + improbable
+
+    def _find_removed(
+        self, encoded: EncodedText, window: range, applied: Proposal, others: list[RankedProposal]
+    ) -> list[bool]:
+        ids, offset = encoded.ids[window.start : window.stop], applied.lexeme_index - window.start
+        inserted = [encoded.get_id(applied.lexeme)] if applied.lexeme else []
+        ids[offset : offset + applied.removed_count] = inserted
+        # An insertion is predicted at the token before it.
+        positions = (
+            np.array([o.proposal.lexeme_index - (o.proposal.kind == "insert") for o in others]) - window.start
+        )
+        is_same_token = np.array([o.proposal.lexeme_index == applied.lexeme_index for o in others])
+        positions += (positions >= offset) * (len(inserted) - applied.removed_count)
+        log_odds = self._proposer.compute_log_odds(np.array(ids), np.clip(positions, 0, len(ids) - 1))
+        return [
+            is_same
+            or row[KINDS.index(other.proposal.kind)]
+            < min(other.proposal.log_odds, 2) - _MIN_ALTERNATIVE_DECREASE
+            for other, row, is_same in zip(others, log_odds, is_same_token)
+        ]
