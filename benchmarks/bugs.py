@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 from common import print_header, print_row, read_json_lines
 from datasets import Dataset, DatasetDict
-from hf_codenet.modeling.calibration import Calibration
 
 import hf_codenet
 from hf_codenet.hardware import get_physical_core_count

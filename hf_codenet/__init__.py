@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hf_codenet.publishing.hub import push
     from hf_codenet.publishing.onnx_export import export
     from hf_codenet.reporting.analysis import check, score
+    from hf_codenet.reporting.repair_command import repair
     from hf_codenet.tokenization.lexer import tokenize
     from hf_codenet.tokenization.tokenizer import build_tokenizer, encode_lexemes
     from hf_codenet.training.collator import DataCollatorForCodeMLM
@@ -50,6 +51,7 @@ __all__ = [
     "preprocess_logits_for_metrics",
     "pretrained_path",
     "push",
+    "repair",
     "score",
     "tokenize",
     "train",
@@ -75,6 +77,7 @@ _EXPORT_MODULES = {
     "prepare": "corpus.loading",
     "preprocess_logits_for_metrics": "evaluation.metric",
     "push": "publishing.hub",
+    "repair": "reporting.repair_command",
     "score": "reporting.analysis",
     "tokenize": "tokenization.lexer",
     "train": "workflow.run",

@@ -32,6 +32,8 @@ IGNORE_INDEX = -100  # the label of a position that the loss ignores
 MAX_FILE_BYTES = 16 << 20  # SQLite's amalgamation is 9 MB
 MAX_LINE_LENGTH = 32 << 20
 MAX_MASK_COUNT = 1_000
+MAX_REPAIR_BYTES = 128 << 10
+MAX_TEST_BYTES = 4 << 20
 # An archive may expand to MAX_UNPACKED_BYTES plus MAX_UNPACKED_RATIO times its size. C compresses 20:1.
 MAX_UNPACKED_BYTES = 1 << 30
 MAX_UNPACKED_RATIO = 200

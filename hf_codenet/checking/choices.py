@@ -25,7 +25,7 @@ def select_choices(source: LexedSource, proposals: Iterable[Proposal]) -> list[P
             ]
         elif (best := weigh_spellings(source, proposal)[0]).lexeme is not None:
             selected.append(proposal._replace(choices=(best,)))
-    return _sum_equivalent_proposals(source, selected)
+    return sum_equivalent_proposals(source, selected)
 
 
 def weigh_spellings(source: LexedSource, proposal: Proposal) -> list[Choice]:
@@ -70,7 +70,7 @@ def to_log_odds(probability: float) -> float:
     return math.log(probability / max(1 - probability, 1e-9)) if probability > 0 else -math.inf
 
 
-def _sum_equivalent_proposals(source: LexedSource, proposals: list[Proposal]) -> list[Proposal]:
+def sum_equivalent_proposals(source: LexedSource, proposals: list[Proposal]) -> list[Proposal]:
     """The model divides its probability among equivalent positions. Each gets the sum; the layout decides."""
     keys = [get_result_key(source, proposal) for proposal in proposals]
     sums: defaultdict[Hashable, float] = defaultdict(float)

@@ -1,13 +1,12 @@
 """The one type for a replacement, an insertion or a deletion, from lexeme indices to source text."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.tokenization.rules import KEYWORDS
-from hf_codenet.tokenization.spelling import replace_spans, would_merge
+from hf_codenet.tokenization.spelling import would_merge
 
 EditKind = Literal["replace", "insert", "delete"]
 
@@ -68,10 +67,6 @@ def build_edit(source: LexedSource, index: int, count: int, lexemes: str) -> Edi
     splice = Splice(start, end, lexemes) if lexemes else _build_deletion_splice(source, start, end)
     location = source.line_index.locate(start)
     return Edit(*location, source.text[start:end], lexemes, start, end, "", _separate(source.text, splice))
-
-
-def apply_edits(text: str, edits: Iterable[Edit]) -> str:
-    return replace_spans(text, sorted(edit.splice for edit in edits))
 
 
 def is_operand_end(lexeme: str) -> bool:

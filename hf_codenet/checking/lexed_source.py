@@ -103,6 +103,10 @@ class LexedSource:
         """The line of each lexeme."""
         return np.searchsorted(self.line_index.start_offsets, self._spans[:, 0], side="right")
 
+    @property
+    def end_offsets(self) -> np.ndarray:
+        return self._spans[:, 1]
+
     @cached_property
     def _spans(self) -> np.ndarray:
         return np.fromiter(lex_spans(self.text), np.dtype((np.int64, 2)))

@@ -12,6 +12,7 @@ from hf_codenet.checking.features import FeatureExtractor, Features
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.checking.ordinary_c import OrdinaryCFilter
 from hf_codenet.checking.proposals import KINDS, EditProposer, Proposal, ProposalLimits
+from hf_codenet.modeling.calibration import Calibration
 from hf_codenet.modeling.predictor import MaskedLMPredictor
 from hf_codenet.tokenization.vocabulary import EncodedText
 
@@ -47,6 +48,11 @@ def describe_proposals(
     return list(zip(proposals, FeatureExtractor(source, encoded, brackets).extract_features(proposals)))
 
 
+def compute_log_odds(calibration: Calibration, proposal: Proposal, features: Features) -> float:
+    log_odds = math.fsum(calibration.check_weights.get(name, 0) * value for name, value in features.items())
+    return min(log_odds, proposal.log_odds + MAX_LOG_ODDS_INCREASE)
+
+
 class EditRanker:
     def __init__(self, model: MaskedLMPredictor) -> None:
         self._model = model
@@ -72,11 +78,12 @@ class EditRanker:
     def _calibrate(
         self, source: LexedSource, encoded: EncodedText, proposals: list[Proposal]
     ) -> list[RankedProposal]:
-        weights, ranking = self._model.calibration.check_weights, []
-        for proposal, features in describe_proposals(source, encoded, proposals):
-            log_odds = math.fsum(weights.get(name, 0) * value for name, value in features.items())
-            probability = to_probability(min(log_odds, proposal.log_odds + MAX_LOG_ODDS_INCREASE))
-            ranking.append(RankedProposal(proposal, probability))
+        ranking = [
+            RankedProposal(
+                proposal, to_probability(compute_log_odds(self._model.calibration, proposal, features))
+            )
+            for proposal, features in describe_proposals(source, encoded, proposals)
+        ]
         ranking.sort(key=lambda entry: -entry.probability)
         best_by_result = {get_result_key(source, entry.proposal): entry for entry in reversed(ranking)}
         return [entry for entry in ranking if best_by_result[get_result_key(source, entry.proposal)] is entry]

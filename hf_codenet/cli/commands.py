@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hf_codenet.cli.output import print_json, print_text
+from hf_codenet.cli.output import print_json, print_patch, print_text
 from hf_codenet.cli.parser import replace_parameters_with_flags
 from hf_codenet.constants import CONFUSIONS_PLOT_NAME, RUN_MANIFEST_NAME
 from hf_codenet.errors import InvalidFileError, UserError, validate_range
@@ -205,6 +205,24 @@ def run_score(
     return ERROR_STATUS if skipped else 0
 
 
+def run_repair(paths: list[str], as_json: bool = False, **options: Any) -> int:
+    from tqdm import tqdm
+
+    from hf_codenet.repairing.results import RepairedFile
+    from hf_codenet.reporting.repair_command import repair
+    from hf_codenet.reporting.repairs import format_repair_summary, format_repaired_file
+
+    def print_file(file: RepairedFile) -> None:
+        with tqdm.external_write_mode():
+            print_patch(format_repaired_file(file))
+
+    result = repair(list(map(_to_path, paths)), on_file=None if as_json else print_file, **options)
+    _print_result(as_json, result.to_dict(), format_repair_summary(result, "in_place" in options))
+    if result.skipped:
+        return ERROR_STATUS
+    return FINDINGS_STATUS if any(file.status == "failed" for file in result.files) else 0
+
+
 def run_push(as_json: bool = False, **options: Any) -> None:
     from hf_codenet.publishing.hub import push
 
@@ -227,6 +245,7 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "prepare": run_prepare,
     "fill": run_fill,
     "check": run_check,
+    "repair": run_repair,
     "score": run_score,
     "push": run_push,
     "export": run_export,

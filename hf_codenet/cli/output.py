@@ -1,5 +1,6 @@
 """Write results to stdout."""
 
+import io
 import os
 import sys
 from collections.abc import Iterable
@@ -11,6 +12,13 @@ from hf_codenet.reporting.streaming_json import iter_json_text
 
 def print_text(text: str) -> None:
     _write([replace_control_characters(text) + "\n"])
+
+
+def print_patch(text: str) -> None:
+    """Write text that has no control characters, with its undecoded bytes as they were read."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    _write([text])
 
 
 def print_json(value: Any) -> None:

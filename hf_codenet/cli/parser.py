@@ -65,6 +65,7 @@ def build_parser() -> _Parser:
     _add_prepare_flags(add_command("prepare", "Turn C sources into a corpus with splits."))
     _add_fill_flags(add_command("fill", "Fill each [mask] in C source."))
     _add_check_flags(add_command("check", "Report tokens that are probably wrong, missing or extra."))
+    _add_repair_flags(add_command("repair", "Find edits with which a program compiles and passes its tests."))
     _add_score_flags(
         add_command("score", "List the least probable class tokens, and each file's perplexity.")
     )
@@ -209,6 +210,22 @@ def _add_check_flags(parser: ArgumentParser) -> None:
         "--no-gitignore", action="store_false", dest="gitignore", help="also check files that git ignores"
     )
     parser.add_argument("--format", choices=OUTPUT_FORMATS, dest="output_format", help="default: text")
+
+
+def _add_repair_flags(parser: ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 if every file passes or was repaired, 1 if not, 2 after an error."
+    _add_source_flags(parser)
+    parser.add_argument("--tests", metavar="DIRECTORY", help="input and output files, such as 1.in and 1.out")
+    parser.add_argument("--compiler", metavar="COMMAND", help="gcc or clang, with any flags (default: cc)")
+    parser.add_argument("--max-attempts", type=int, metavar="N", help="for each file (default: 1000)")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each file (default: 28)")
+    parser.add_argument(
+        "--test-timeout", type=float, metavar="SECONDS", help="CPU time of one test (default: 2)"
+    )
+    parser.add_argument("--in-place", action="store_true", help="write each repair to its file")
+    parser.add_argument(
+        "--no-sandbox", action="store_false", dest="sandbox", help="give the programs your files and network"
+    )
 
 
 def _add_score_flags(parser: ArgumentParser) -> None:

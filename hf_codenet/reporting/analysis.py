@@ -170,7 +170,7 @@ def score(
 
 
 def open_report(
-    path: StrPath | None, command: Literal["check", "score", "repair"]
+    path: StrPath | None, command: Literal["check", "score"]
 ) -> "AbstractContextManager[HtmlReport | None]":
     if path is None:
         return nullcontext()

@@ -49,6 +49,7 @@ class SourceSet:
 
     encoding: str | None = None
     change_finder: ChangeFinder | None = None
+    suffixes: tuple[str, ...] = C_SUFFIXES  # of the files to list in a directory
     paths: list[str] = field(default_factory=list)
     texts: dict[str, str] = field(default_factory=dict)
     errors: list[InvalidFileError] = field(default_factory=list)  # from listing directories
@@ -62,10 +63,13 @@ class SourceSet:
         exclusions: Sequence[ExcludePatterns] = (),
         use_gitignore: bool = False,
         change_finder: ChangeFinder | None = None,
+        suffixes: tuple[str, ...] = C_SUFFIXES,
     ) -> "SourceSet":
         """List the named files, and the `.c` and `.h` files under the named directories."""
         validate_encoding(encoding)
-        sources = cls(encoding, change_finder, texts=dict(texts) if isinstance(texts, Mapping) else {})
+        sources = cls(
+            encoding, change_finder, suffixes, texts=dict(texts) if isinstance(texts, Mapping) else {}
+        )
         unnamed_texts = [] if isinstance(texts, Mapping) else to_list(texts)
         listed_count = 0
         for path in to_path_list(paths):
@@ -81,7 +85,11 @@ class SourceSet:
         sources.paths = list(dict.fromkeys(sources.paths))
         sources.texts |= {f"<text {number}>": text for number, text in enumerate(unnamed_texts, 1)}
         if not (listed_count or sources.paths or sources.texts):
-            raise sources.errors[0] if sources.errors else UserError("there is no .c or .h file to read")
+            raise (
+                sources.errors[0]
+                if sources.errors
+                else UserError(f"there is no {' or '.join(suffixes)} file to read")
+            )
         if change_finder:
             change_finder.validate_no_texts(bool(sources.texts) or STDIN_PATH in sources.paths)
             sources.paths = list(filter(change_finder.is_modified, sources.paths))
@@ -133,7 +141,7 @@ class SourceSet:
         """Add a file or a directory's C files. Return their number, with the excluded ones."""
 
         def record_skipped_entry(name: str, reason: str) -> None:
-            could_have_sources = name.lower().endswith(C_SUFFIXES) or os.path.isdir(name)  # noqa: PTH112
+            could_have_sources = name.lower().endswith(self.suffixes) or os.path.isdir(name)  # noqa: PTH112
             is_error = could_have_sources and reason not in (HIDDEN_REASON, REPEATED_LINK_REASON)
             if is_error and not path_filter.is_excluded(name):
                 self.errors.append(InvalidFileError(name, reason))
@@ -142,7 +150,7 @@ class SourceSet:
         if path.is_dir():
             names = list(iter_files(path, record_skipped_entry))
             names += self.change_finder.list_staged_files(path) if self.change_finder else []
-            names = [name.removeprefix("./") for name in names if name.lower().endswith(C_SUFFIXES)]
+            names = [name.removeprefix("./") for name in names if name.lower().endswith(self.suffixes)]
         self.paths += [name for name in names if not path_filter.is_excluded(name)]
         return len(names)
 

@@ -18,6 +18,14 @@ _TOKEN_GROUPS = json.loads((DATA_DIRECTORY / "token-classes.json").read_bytes())
 _WORDS = _TOKEN_GROUPS["keywords"] + _TOKEN_GROUPS["functions"] + _TOKEN_GROUPS["names"]
 _PUNCTUATORS = _TOKEN_GROUPS["punctuators"] + _TOKEN_GROUPS["preprocessor"]
 KEYWORDS = frozenset(_TOKEN_GROUPS["keywords"])
+C_KEYWORDS = frozenset(
+    re.findall(
+        r"\w+",
+        "auto break case char const continue default do double else enum extern float for goto if inline int "
+        "long register restrict return short signed sizeof static struct switch typedef union unsigned void "
+        "volatile while",
+    )
+)  # in C, the other keywords of C++ are names
 CLASS_NAMES = frozenset(_TOKEN_GROUPS["classes"])
 VERBATIM_TOKENS = frozenset(_WORDS + _PUNCTUATORS)  # lexemes that are their own class token
 CLASS_TOKENS = VERBATIM_TOKENS | CLASS_NAMES
