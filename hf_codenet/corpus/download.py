@@ -61,9 +61,7 @@ def download_file(url: str) -> Iterator[Path]:
     url_hash = hashlib.sha256(url.encode()).hexdigest()
     index_path = _get_cache_directory() / "urls" / f"{url_hash}.json"
     entry = read_json(index_path) if index_path.is_file() else {}
-    # Version 0.1 named a cached file by its URL.
-    format1_path = next(_get_cache_directory().glob(f"{url_hash[:16]}-*"), None)
-    cached_path = find_cached_file(entry["sha256"]) if entry else format1_path
+    cached_path = find_cached_file(entry["sha256"]) if entry else None
 
     _get_cache_directory().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=_get_cache_directory()) as directory:
