@@ -1,8 +1,11 @@
 import json
 import random
+import re
 import shutil
+from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from datasets import Dataset, DatasetDict
@@ -19,9 +22,12 @@ from transformers import (
 )
 
 from hf_codenet import UserError, evaluate, fill, load_corpus, load_model, tokenize, train
+from hf_codenet.corpus.training_record import write_training_record
+from hf_codenet.evaluation.file_rows import FileRows
 from hf_codenet.evaluation.statistics import compute_calibration_residuals
 from tests.helpers import (
     TINY_MODEL_OPTIONS,
+    format_class_tokens,
     format_json_lines,
     generate_random_source,
     snapshot_directory,
@@ -131,10 +137,19 @@ def test_objects_in_memory_are_evaluated_as_selected(one_layer_model_directory):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected_split"), [("test.jsonl", "test"), ("dev.jsonl", "validation"), ("unseen.jsonl", "all")]
+    ("name", "label", "expected_split"),
+    [
+        ("test.jsonl", None, "all"),
+        ("a.jsonl", None, "all"),
+        ("a.jsonl", "test", "test"),
+        ("a.jsonl", "dev", "validation"),
+    ],
 )
-def test_unseen_data_is_evaluated_completely(name, expected_split, one_layer_model_directory, tmp_path):
-    write_files(tmp_path, {name: format_json_lines({"code": code} for code in generate_sources(50).values())})
+def test_unseen_data_is_evaluated_completely(
+    name, label, expected_split, one_layer_model_directory, tmp_path
+):
+    rows = ({"code": code, "split": label} for code in generate_sources(50).values())
+    write_files(tmp_path, {name: format_json_lines(rows)})
     result = evaluate(one_layer_model_directory, tmp_path / name)
     assert (result.split, result.program_count) == (expected_split, 50)
 
@@ -158,9 +173,103 @@ def test_test_figure_excludes_training_programs(tmp_path):
     # A continued model inherits the record.
     train("sample", tmp_path / "continued", from_model=tmp_path / "run", max_steps=1, test=False)
     renamed = write_files(tmp_path / "renamed", {f"test/{name}": code for name, code in files.items()})
+    write_files(renamed, {"train/a.c": "int x;"})
     for name in ("run", "continued", "run/checkpoint-2"):
         result = evaluate(tmp_path / name, renamed)
         assert (result.program_count, result.excluded_count) == (held_out_count, 100 - held_out_count)
+
+
+@pytest.mark.parametrize("fixture_name", ["one_layer_model_directory", "lexeme_model_directory"])
+def test_files_weigh_equally(fixture_name, request):
+    model = load_model(request.getfixturevalue(fixture_name))
+    sources = [*generate_sources(2).values(), "long table[] = {" + "1, -2, " * 120 + "};"]
+    separate = [evaluate(model, build_corpus(code), all_positions=True) for code in sources]
+    result = evaluate(model, build_corpus(*sources), all_positions=True, compare_to=model)
+    assert result.program_count == 3 and result.top1 == pytest.approx(result.comparison.top1)
+    for name in ("top1", "top5", "class_top1", "baseline_accuracy"):
+        assert getattr(result, name) == pytest.approx(np.mean([getattr(one, name) for one in separate]))
+    assert separate[2].top1_high - separate[2].top1_low > 0.75  # the interval of a sample of one
+
+    corpus = load_corpus(build_corpus(*sources), tokenization=result.tokenization)
+    corpus["test"] = corpus["test"].shuffle(seed=0)
+    for data in (corpus, corpus["test"]):
+        drawn = evaluate(model, data, draws=4)
+        assert (drawn.program_count, drawn.position_count) == (3, 12)
+
+
+def test_draws_are_uniform_over_file_and_skip_unselected_rows():
+    files = FileRows.from_table(pa.table({"name": list("abaa")}), np.array([2, 1, 0, 3]))
+    targets = files.select_targets(np.array([0]), files.draw_positions(1_000, seed=0))
+    counts = Counter(zip(targets.row_indices.tolist(), targets.positions.tolist()))
+    assert sorted(counts) == [(0, 0), (0, 1), (3, 0), (3, 1), (3, 2)] and min(counts.values()) > 160
+
+
+def test_positions_in_short_programs_equal_released_ones():
+    lengths = np.arange(1, 50)
+    files = FileRows.from_table(pa.table({"name": list(map(str, -lengths))}), lengths)
+    targets = files.select_targets(np.arange(49), files.draw_positions(1, seed=0))
+    assert targets.positions.tolist() == np.random.default_rng(0).integers(lengths).tolist()
+
+
+@pytest.fixture(scope="module")
+def run_on_long_files(tmp_path_factory):
+    rng, directory = random.Random(0), tmp_path_factory.mktemp("long-files")
+    files = {f"{i}.c": generate_random_source(rng, 60) for i in range(40)}
+    train(write_files(directory / "c", files), directory / "run", max_steps=1, **TINY_MODEL_OPTIONS)
+    return (
+        directory / "run",
+        files,
+        json.loads((directory / "run/metrics.json").read_text())["data"]["programs"],
+    )
+
+
+EDITS = {
+    "include": lambda code: '#include "config.h"\n' + code,
+    "function": lambda code: code + "static int get_zero(void) { return 0; }\n",
+    "deleted line": lambda code: "".join(line for i, line in enumerate(code.splitlines(True)) if i != 30),
+    "inserted line": lambda code: code.replace("  b = abs(a);", "  b = abs(a); goto end;", 1),
+    "renamed": lambda code: re.sub(r"\ba\b", "total", code).replace("\n  ", "\n\t"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_edited_training_files_are_excluded(edit, run_on_long_files, tmp_path):
+    run, files, counts = run_on_long_files
+    edited = {name: EDITS[edit](code) for name, code in files.items()}
+    result = evaluate(run, write_files(tmp_path, edited))
+    assert (result.split, result.program_count, result.excluded_count) == ("test", counts["test"], 0)
+    result = evaluate(run, build_corpus(*edited.values()))
+    assert (result.program_count, result.excluded_count) == (40 - counts["train"], counts["train"])
+
+
+def test_merged_record_keeps_record_without_signatures(run_on_long_files, tmp_path):
+    run, files, counts = run_on_long_files
+    model = shutil.copytree(run, tmp_path / "run")
+    np.save(model / "training-hashes.npy", np.load(run / "training-hashes.npy"))  # as version 0.2 wrote it
+    data = build_corpus(*files.values(), *map(EDITS["include"], generate_sources(20).values()))
+    assert evaluate(model, data).excluded_count == counts["train"]
+    other = load_corpus(Dataset.from_dict({"code": list(generate_sources(20).values())}))
+    write_training_record(model, other, base_model_directory=model)
+    assert evaluate(model, data).excluded_count == counts["train"] + len(other["train"])
+
+
+def test_split_token_files_lose_only_exact_duplicates(run_on_long_files, tmp_path):
+    run, files, _ = run_on_long_files
+    lines = [format_class_tokens(code) for code in files.values()]
+    source = write_files(tmp_path, {"train.toks": "id ;", "test.toks": "\n".join(lines)})
+    assert evaluate(run, source).program_count == 40
+
+
+def test_missing_training_record_is_reported(run_on_long_files, tmp_path, caplog):
+    run, _, counts = run_on_long_files
+    source = run.with_name("c")
+    assert evaluate(run / "checkpoint-1", source).has_training_record and "missing" not in caplog.text
+    checkpoint = shutil.copytree(run / "checkpoint-1", tmp_path / "checkpoint-1")
+    assert evaluate(checkpoint, source).to_dict()["has_training_record"] is False
+    assert f"The training record (training-hashes.npy) of {checkpoint} is missing" in caplog.text
+    shutil.copy(run / "training-hashes.npy", checkpoint)
+    result = evaluate(checkpoint, source)
+    assert result.has_training_record and result.program_count == counts["test"]
 
 
 def test_lexeme_accuracy_equals_exact_spelling_of_fill(lexeme_model_directory):

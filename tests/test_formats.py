@@ -60,7 +60,12 @@ def test_resume_on_raw_sources_keeps_original_splits(format_fixture):
     directory, expected = format_fixture
     metrics = train(directory / "sources", directory / "stopped-on-sources", resume=True, use_cpu=True)
     assert metrics["validation"]["loss"] == pytest.approx(expected["sources_validation_loss"], abs=1e-3)
-    assert metrics["test"]["programs"] == len(expected["sources"]["test"])
+    assert metrics["test"]["programs"] == len(set(expected["sources"]["test"]))
+    # The current rule rejects these sources, and `run.json` has been written again.
+    result = evaluate(directory / "stopped-on-sources", directory / "sources")
+    assert metrics["test"].items() <= result.to_dict().items()
+    with pytest.raises(UserError, match="beside given splits"):
+        load_corpus(directory / "sources")
 
 
 def test_format1_run_is_not_tested_on_its_training_programs(tmp_path):
@@ -69,14 +74,15 @@ def test_format1_run_is_not_tested_on_its_training_programs(tmp_path):
     manifest = json.loads((run / "run.json").read_text())
     manifest["data"]["source"] = str(sources)
     (run / "run.json").write_text(json.dumps(manifest))
-    counts = manifest["data"]["programs"]
-    files = {f"test/{path.name}": path.read_text() for path in sources.rglob("*.c")}
+    splits = json.loads((tmp_path / "answers.json").read_text())["sources"]
+    counts = {split: len(set(names)) for split, names in splits.items()}
+    files = {f"test/{path.name}": path.read_text() for path in sources.rglob("*.c")} | {"train/a.c": "int x;"}
     result = evaluate(run / "checkpoint-10", write_files(tmp_path / "renamed", files))
     assert (result.program_count, result.excluded_count) == (
         counts["validation"] + counts["test"],
         counts["train"],
     )
-    write_files(sources, {"new.c": "goto x;"})
+    shutil.rmtree(sources / "train")
     with pytest.raises(UserError, match="did not record its programs"):
         evaluate(run / "checkpoint-10", sources)
 

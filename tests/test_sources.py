@@ -1,12 +1,17 @@
+import bz2
 import gzip
 import json
+import lzma
 import os
+import random
+import shutil
 import signal
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import pandas
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,6 +35,7 @@ from tests.helpers import (
 
 ROWS = [{"code": code, "problem": name.split("/")[0]} for name, code in build_source_tree().items()]
 JSON_LINES = format_json_lines(ROWS)
+FRAME = pandas.DataFrame(ROWS)
 
 
 def count_rows(source, **options):
@@ -104,7 +110,42 @@ def write_binary_parquet(path):
     )
 
 
+def write_arrow(path, new_writer):
+    table = pa.Table.from_pylist(ROWS)
+    with new_writer(path, table.schema) as writer:
+        writer.write_table(table, 7)
+
+
+def write_dictionary_parquet(path):
+    FRAME.astype("category").assign(unused=[[{"a": 1}]] * len(ROWS)).to_parquet(path)
+
+
+def write_zipped_dataset(path):
+    Dataset.from_list(ROWS).save_to_disk(path.with_suffix(""))
+    shutil.make_archive(path.with_suffix(""), "zip", path.parent, path.stem)
+
+
 TABLE_WRITERS = {
+    "pandas.tsv": lambda path: FRAME.to_csv(path, sep="\t"),
+    "pandas.csv": lambda path: FRAME.to_csv(path),
+    "commas-in-header.tsv": lambda path: FRAME.assign(**{"a,b,c,d": 1}).to_csv(path, sep="\t"),
+    "long-field.csv": lambda path: FRAME.assign(log=["x" * 200_000] + [""] * 59).to_csv(path),
+    "a.csv.xz": lambda path: path.write_bytes(lzma.compress(FRAME.to_csv().encode())),
+    "a.JSONL.BZ2": lambda path: path.write_bytes(bz2.compress(JSON_LINES.encode())),
+    "a.jsonl.zst": lambda path: path.write_bytes(pa.compress(JSON_LINES.encode(), "zstd", asbytes=True)),
+    "a.parquet.gz": lambda path: path.write_bytes(gzip.compress(FRAME.to_parquet())),
+    "a.parquet.zst": lambda path: path.write_bytes(pa.compress(FRAME.to_parquet(), "zstd", asbytes=True)),
+    "dictionary.parquet": write_dictionary_parquet,
+    "file.arrow": lambda path: write_arrow(path, pa.ipc.new_file),
+    "stream.arrow": lambda path: write_arrow(path, pa.ipc.new_stream),
+    "wrapped.json": lambda path: path.write_text(json.dumps({"authors": [{"name": "a"}], "data": ROWS})),
+    "lists.json": lambda path: path.write_text(json.dumps(FRAME.to_dict("list"))),
+    "indented.jsonl": lambda path: path.write_text("".join(json.dumps(row, indent=2) for row in ROWS)),
+    **{
+        f"pandas-{orient}.json": lambda path, orient=orient: FRAME.to_json(path, orient=orient)
+        for orient in ("columns", "index", "split", "table", "records")
+    },
+    "saved-test.zip": write_zipped_dataset,
     "a [1].jsonl": lambda path: path.write_text("\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n"), newline=""),
     "latin.jsonl": lambda path: path.write_bytes(
         JSON_LINES.replace("int main", "/* é */ int main").encode("latin-1")
@@ -130,6 +171,49 @@ def test_table_formats_equal_source_tree(name, tmp_path):
     TABLE_WRITERS[name](tmp_path / name)
     expected = get_split_texts(load_corpus(write_files(tmp_path / "tree", build_source_tree())))
     assert get_split_texts(load_corpus(tmp_path / name)) == expected
+
+
+JSON_VALUES = [None, 0, 1.5, float("nan"), 10**30, True, "2020-01-01", "\ud800", [], [1, "a"], {"a": {}}, {}]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_unused_columns_and_invalid_rows_do_not_change_other_rows(seed, tmp_path):
+    rng = random.Random(seed)
+    rows = [{rng.choice("abc"): rng.choice(JSON_VALUES)} | row for row in ROWS]
+    invalid_rows = [{"code": value} for value in JSON_VALUES if not isinstance(value, str)] + [{}, 7, None]
+    for row in rng.sample(invalid_rows, 5):
+        rows.insert(rng.choice([0, rng.randrange(len(rows)), len(rows)]), row)
+    name, text = rng.choice([("a.jsonl", format_json_lines(rows)), ("a.json", json.dumps(rows))])
+    write_files(tmp_path, {name: text, "plain.jsonl": JSON_LINES})
+    corpus = load_corpus(tmp_path / name)
+    assert get_split_texts(corpus) == get_split_texts(load_corpus(tmp_path / "plain.jsonl"))
+    assert sum(corpus.report.skipped.values()) == 5
+
+
+def test_table_in_directory_is_read_after_large_unused_value(tmp_path):
+    rows = [{"log": "x" * (11 << 20), "note": None} | ROWS[0], *(row | {"note": "late"} for row in ROWS[1:])]
+    assert count_rows(write_files(tmp_path, {"a.json": format_json_lines(rows)})) == 60
+
+
+def test_csv_row_with_extra_fields_is_skipped(tmp_path, caplog):
+    write_files(tmp_path, {"a.csv": FRAME.to_csv(index=False) + "int a, b;,lib0\n"})
+    assert count_rows(tmp_path / "a.csv") == 60 and "a.csv:61: more fields than the header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected_message"),
+    [
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"several arrays of rows \(train, test\)"),
+        ("a.jsonl", JSON_LINES + '{"code": \n' + JSON_LINES, "damaged .*line 61"),
+        ("a.jsonl.zst", pa.compress(JSON_LINES.encode(), "zstd", asbytes=True)[:-20], "truncated"),
+        ("a.parquet", FRAME.to_parquet()[:-20], "truncated"),
+        ("a.csv", "code,problem\n", "no rows"),
+    ],
+    ids=lambda value: value[:11] if isinstance(value, str) else "bytes",
+)
+def test_unreadable_table_names_cause(name, content, expected_message, tmp_path):
+    with pytest.raises(UserError, match=expected_message):
+        load_corpus(write_files(tmp_path, {name: content}) / name)
 
 
 def test_table_errors_name_cause(tmp_path):

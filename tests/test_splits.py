@@ -1,12 +1,16 @@
 import random
+import shutil
 from collections import Counter
+from itertools import cycle
 
+import pandas
 import pytest
 from datasets import Dataset, DatasetDict
 
-from hf_codenet import load_corpus
+from hf_codenet import UserError, load_corpus
 from tests.helpers import (
     build_source_tree,
+    build_tar_archive,
     build_token_files,
     format_class_tokens,
     format_json_lines,
@@ -74,6 +78,148 @@ def test_project_with_test_directory_is_one_pool(generate_sources, tmp_path):
     files = {f"{'src' if i % 2 else 'test'}/{i}.c": code for i, code in enumerate(generate_sources(100))}
     corpus = load_corpus(write_files(tmp_path, files))
     assert set(corpus["train"]["group"]) == {"src", "test"} and sum(corpus.num_rows.values()) == 100
+
+
+ROOT_NAMES = ["c-training-data", "repo-dev", "train_test_split", "test", "train", "p1_eval", "corpus"]
+SPLIT_SPELLINGS = [("train", "Training", "train_0"), ("dev", "valid", "val-2"), ("test", "eval", "TestSet")]
+
+
+def write_layouts(rows, root, rng):
+    """Yield the same rows of `code`, `problem` and optionally `split` as each kind of source."""
+    frame = pandas.DataFrame(rows)
+    files = {
+        "/".join(filter(None, [row.get("split"), row["problem"], f"{index}.c"])): row["code"]
+        for index, row in enumerate(rows)
+    }
+    yield write_files(root, files)
+    yield root.parent
+    yield shutil.make_archive(root, "zip", root.parent, root.name)
+    yield shutil.make_archive(root, "gztar", root)
+    frame.to_csv(root.with_suffix(".csv"))
+    yield root.with_suffix(".csv")
+    dataset = Dataset.from_list(rows)
+    if "split" in frame:
+        by_split = {name: split_rows.drop(columns="split") for name, split_rows in frame.groupby("split")}
+        tables = {f"{root.name}/{root.name}-{name}.csv": part.to_csv() for name, part in by_split.items()}
+        yield write_files(root.parent / "tables", {"a.tgz": build_tar_archive(tables)}) / "a.tgz"
+        yield DatasetDict({name: Dataset.from_pandas(part) for name, part in by_split.items()})
+        dataset = dataset.class_encode_column("split")
+    dataset.to_parquet(root.with_suffix(".parquet"))
+    yield root.with_suffix(".parquet")
+    dataset.save_to_disk(saved_directory := root.parent / "saved" / root.name)
+    yield saved_directory
+    yield shutil.make_archive(saved_directory, "zip", saved_directory.parent, root.name)
+    yield DatasetDict({rng.choice(["train", "data"]): dataset})
+
+
+@pytest.mark.parametrize(
+    ("root_name", "given_splits"),
+    [*zip(ROOT_NAMES, cycle([(0, 2), (0, 1, 2), (0, 1)])), *((name, ()) for name in ROOT_NAMES)],
+    ids=str,
+)
+def test_splits_do_not_depend_on_layout_or_root_name(root_name, given_splits, generate_sources, tmp_path):
+    rng = random.Random(f"{root_name}{given_splits}")
+    names = {split: rng.choice(SPLIT_SPELLINGS[split]) for split in given_splits}
+    rows = [{"code": code, "problem": f"lib{i // 2}"} for i, code in enumerate(generate_sources(40))]
+    for row in rows if names else ():
+        row["split"] = names[rng.choice([0, 0, *names])]
+    expected = get_split_texts(load_corpus(Dataset.from_list(rows)))
+    for split, name in list(names.items())[1:]:
+        given_texts = [format_class_tokens(row["code"]) for row in rows if row["split"] == name]
+        assert sorted(list(expected.values())[split]) == sorted(given_texts)
+    assert all(expected.values()) and sum(map(len, expected.values())) == 40
+    for source in write_layouts(rows, tmp_path / root_name, rng):
+        assert get_split_texts(load_corpus(source)) == expected, source
+
+
+def test_held_out_files_do_not_depend_on_archive_root(generate_sources, tmp_path):
+    files = {f"{i}.c": code for i, code in enumerate(generate_sources(50))}
+    archive = build_tar_archive({f"repo-dev/src/{name}": code for name, code in files.items()})
+    actual = load_corpus(write_files(tmp_path, {"repo-dev.tar.gz": archive}) / "repo-dev.tar.gz")
+    assert get_split_texts(actual) == get_split_texts(load_corpus(write_files(tmp_path / "c", files)))
+
+
+@pytest.mark.parametrize("label", ["holdout", "2", "train/test"])
+@pytest.mark.parametrize("layout", ["column", "dataset", "tables", "directories"])
+def test_unknown_split_name_is_rejected(layout, label, generate_sources, tmp_path):
+    label = label if layout == "column" else label.replace("/", "_")
+    splits = {"train": generate_sources(40), label: generate_sources(10)}
+    files = {
+        "column": {"a.jsonl": "".join(format_table(codes, split=name) for name, codes in splits.items())},
+        "tables": {f"{name}.jsonl": format_table(codes) for name, codes in splits.items()},
+        "directories": {f"{name}/{i}.c": code for name in splits for i, code in enumerate(splits[name])},
+    }
+    in_memory = DatasetDict({name: Dataset.from_dict({"code": codes}) for name, codes in splits.items()})
+    with pytest.raises(UserError, match=f"{label}.* not (named )?train, validation or test"):
+        load_corpus(in_memory if layout == "dataset" else write_files(tmp_path, files[layout]))
+
+
+def test_empty_or_contradicting_label_is_rejected(generate_sources, tmp_path):
+    train, test = format_table(generate_sources(20), split="train"), generate_sources(5)
+    with pytest.raises(UserError, match="the split column is empty in 5 of its rows"):
+        load_corpus(write_files(tmp_path / "a", {"a.jsonl": train + format_table(test, split=None)}))
+    files = {"train.jsonl": train, "test.jsonl": format_table(test, split="train")}
+    with pytest.raises(UserError, match="is the test split, but has the label 'train'"):
+        load_corpus(write_files(tmp_path / "b", files))
+
+
+@pytest.mark.parametrize("train_layout", ["table", "directory"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("test.csv", 'code\nint x;\n"int main() {'),
+        ("test.csv", ""),
+        ("test.csv", "code\n"),
+        ("test.csv", "source\nint x;\n"),
+        ("dev.json", '[{"code": "int x;"}, {"co'),
+        ("test.jsonl", '{"code": null}\n'),
+        ("test.xlsx", "PK"),
+        ("test.toks", ""),
+        ("test/a.c", "int x;".encode("utf-16")),
+    ],
+)
+def test_unreadable_split_is_rejected(name, content, train_layout, generate_sources, tmp_path):
+    sources = generate_sources(20)
+    files = {f"train/{i}.c": code for i, code in enumerate(sources)}
+    if train_layout == "table":
+        files = {"train.jsonl": format_table(sources)}
+    with pytest.raises(UserError, match=name):
+        load_corpus(write_files(tmp_path, files | {name: content}))
+
+
+@pytest.mark.parametrize(
+    "fixtures",
+    [
+        {"test/status.csv": "code,message\n200,OK\n404,Not Found\n", "test/events.jsonl": '{"event": 1}\n'},
+        {"test.csv": "code\n" + "E42\n" * 500, "dev.parquet": "PAR1", "test/cut.jsonl": '{"code": "a;"}\n{'},
+        {"data/train.jsonl": '{"code": "int x;"}', "data/test.jsonl": '{"code": "int y = 1;"}'},
+        {"test/cases.csv": "code,split\nint x;,left\n", "test/errors.json": '[{"code": 1}, {"code": 2}]'},
+    ],
+)
+def test_tables_in_project_are_skipped(fixtures, generate_sources, tmp_path):
+    write_files(tmp_path, {f"src/{i}.c": code for i, code in enumerate(generate_sources(40))})
+    expected = get_split_texts(load_corpus(tmp_path))
+    corpus = load_corpus(write_files(tmp_path, fixtures))
+    assert get_split_texts(corpus) == expected and sum(corpus.report.skipped.values()) == len(fixtures)
+
+
+@pytest.mark.parametrize(
+    "directories", [("examples/train", "examples/test"), ("test", "dev"), ("train-schedule", "expr-eval")]
+)
+def test_keyword_directories_in_project_are_not_splits(directories, generate_sources, tmp_path):
+    names = [*directories, "src", "src", "src"]
+    write_files(tmp_path, {f"{names[i % 5]}/{i}.c": code for i, code in enumerate(generate_sources(40))})
+    report = load_corpus(tmp_path).report
+    assert not report.has_given_splits and sum(report.program_counts.values()) == 40
+
+
+def test_metadata_beside_splits_is_skipped(generate_sources, tmp_path):
+    files = {
+        f"data/{'train' if i < 30 else 'test'}/{i}.c": code for i, code in enumerate(generate_sources(40))
+    }
+    others = {"data/test/labels.csv": "file,label\n30.c,1\n", "train.py": "", "include/a.h": "int x;"}
+    report = load_corpus(write_files(tmp_path, files | others)).report
+    assert (report.program_counts["test"], sum(report.skipped.values())) == (10, 3)
 
 
 def test_missing_test_split_is_held_out_of_train(generate_sources, tmp_path):
@@ -166,3 +312,4 @@ def test_long_file_becomes_ordered_windows_in_one_split(tmp_path):
     assert all(len(row["text"].split()) == len(row["lexemes"].split("\n")) <= 256 for _, row in rows)
     assert " ".join(row["text"] for _, row in rows) == format_class_tokens(code)
     assert "".join(row["code"] for _, row in rows) == code
+    assert sum(corpus.report.to_dict()["programs"].values()) == 61 < sum(corpus.report.row_counts.values())

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from hf_codenet.constants import MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO
-from hf_codenet.corpus.documents import ReadLog
+from hf_codenet.corpus.documents import ReadLog, UnreadFile
 from hf_codenet.errors import UserError
 from hf_codenet.files import HIDDEN_REASON, iter_files
+
+_LINK_REASON = "link or special file in an archive"
 
 _Opener = Callable[[], Any]
 _ArchiveEntries = Iterator[tuple[str, int, _Opener | None]]  # name, size, and no opener for a link
@@ -36,9 +38,18 @@ def is_archive(path: Path) -> bool:
 
 def iter_directory_members(directory: Path, log: ReadLog) -> Iterator[Member]:
     prefix_length = len(os.path.join(directory, ""))  # noqa: PTH118  # a `Path` costs more than a small read
-    for path in iter_files(directory, lambda _, reason: log.count_skipped(reason)):
+
+    def get_name(path: str) -> str:
+        return path[prefix_length:].replace(os.sep, "/")
+
+    def skip_entry(path: str, reason: str) -> None:
+        log.count_skipped(reason)
+        if reason != HIDDEN_REASON:
+            log.unread_files.append(UnreadFile(get_name(path), reason))
+
+    for path in iter_files(directory, skip_entry):
         opener: _Opener = partial(open, path, "rb")
-        yield Member(path[prefix_length:].replace(os.sep, "/"), opener, path)
+        yield Member(get_name(path), opener, path)
 
 
 def iter_archive_members(archive: Path, log: ReadLog) -> Iterator[Member]:
@@ -52,10 +63,11 @@ def iter_archive_members(archive: Path, log: ReadLog) -> Iterator[Member]:
                 f"{MAX_UNPACKED_RATIO} times its size; extract it and pass the directory"
             )
         parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-        if opener is None:
-            log.count_skipped("link or special file in an archive")
-        elif any(part.startswith(".") for part in parts):
+        if any(part.startswith(".") for part in parts):
             log.count_skipped(HIDDEN_REASON)
+        elif opener is None:
+            log.count_skipped(_LINK_REASON)
+            log.unread_files.append(UnreadFile("/".join(parts), _LINK_REASON))
         else:
             yield Member("/".join(parts), opener)
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from hf_codenet.corpus.archives import Member
-from hf_codenet.corpus.documents import Document, DocumentKind, ReadLog
+from hf_codenet.corpus.documents import Document, DocumentKind, Location, ReadLog
 from hf_codenet.corpus.tables import load_hub_dataset
 from hf_codenet.errors import InvalidFileError, UserError
 from hf_codenet.tokenization.sources import decode_source
@@ -95,7 +95,8 @@ class CodeNetSelector:
                         self._log.report_invalid(error)
                         continue
                     counts.update((problem_id, split))
-                    yield Document(name, problem_id, split, text, True, DocumentKind.CODENET_SUBMISSION)
+                    location = Location(DocumentKind.CODENET_SUBMISSION, "", label=split)
+                    yield Document(name, problem_id, text, True, location)
 
 
 def read_mirror(revision: str | None, log: ReadLog) -> Iterator[Document]:

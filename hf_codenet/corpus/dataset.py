@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import DatasetDict
 
 from hf_codenet.constants import Tokenization
@@ -23,7 +24,8 @@ class CorpusInfo:
     source: str  # `codenet`, `sample`, an absolute path, a redacted URL, a Hub id or IN_MEMORY_SOURCE
     sha256: str  # of the source file; for other sources, the same as `digest`
     digest: str  # of the rows in each split, independent of the source's layout
-    row_counts: dict[str, int]
+    program_counts: dict[str, int]
+    row_counts: dict[str, int]  # a long file has several rows
     skipped: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     tokenization: Tokenization = "class"
@@ -35,7 +37,8 @@ class CorpusInfo:
             "source": self.source,
             "sha256": self.sha256,
             "digest": self.digest,
-            "programs": self.row_counts,
+            "programs": self.program_counts,
+            "rows": self.row_counts,
             "skipped": self.skipped,
             "notes": self.notes,
             "tokenization": self.tokenization,
@@ -49,7 +52,8 @@ class CorpusInfo:
             source=stored["source"],
             sha256=stored["sha256"],
             digest=stored["digest"],
-            row_counts=stored["programs"],
+            program_counts=stored["programs"],
+            row_counts=stored.get("rows", stored["programs"]),
             skipped=stored["skipped"],
             notes=stored["notes"],
             tokenization=stored.get("tokenization", "class"),
@@ -58,7 +62,7 @@ class CorpusInfo:
         )
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{count:,} {split}" for split, count in self.row_counts.items())
+        counts = ", ".join(f"{count:,} {split}" for split, count in self.program_counts.items())
         source = sanitize_line(self.source) + (f" (from {self.origin})" if self.origin else "")
         skipped = [f"skipped {count:,}: {reason}" for reason, count in self.skipped.items()]
         return replace_control_characters(
@@ -79,8 +83,20 @@ class Corpus(DatasetDict):
         # Unlike `Dataset.data`, this applies any `shuffle` or `select`.
         return pa.concat_tables(self[name].with_format("arrow")[:] for name in split_names)
 
+    def count_programs(self) -> dict[str, int]:
+        """Count the files in each split. The rows of a file have the same name."""
+        return {
+            name: pc.count_distinct(rows.with_format("arrow")[:]["name"]).as_py()
+            for name, rows in self.items()
+        }
+
     def get_nonempty_split_names(self) -> list[str]:
         return [name for name in SPLIT_NAMES if len(self.get(name, ()))]
+
+
+def get_file_indices(table: pa.Table) -> np.ndarray:
+    """Return the file of each row. Files are numbered in the order of their first rows."""
+    return np.asarray(table["name"].combine_chunks().dictionary_encode().indices.to_numpy())
 
 
 def compute_digest(split_hashes: Mapping[str, np.ndarray]) -> str:

@@ -3,20 +3,17 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
-
-from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
+from typing import NamedTuple
 
 from hf_codenet.errors import InvalidFileError
 
 logger = logging.getLogger(__name__)
 
 SPLIT_NAMES = ("train", "validation", "test")
-_SPLIT_BY_KEYWORD = {keyword: str(split) for split, words in SPLIT_KEYWORDS.items() for keyword in words}
-_KEYWORD_SEPARATOR = re.compile(f"[{NON_WORDS_CHARS}]")
+TRAIN, VALIDATION, TEST, NO_SPLIT, DROPPED = range(len(SPLIT_NAMES) + 2)
+_PROBLEM_ID = re.compile(r"(?:^|/)(p\d+)[_/]")
 
 
 class DocumentKind(IntEnum):
@@ -26,15 +23,32 @@ class DocumentKind(IntEnum):
     CODENET_SUBMISSION = 3
 
 
+class Location(NamedTuple):
+    """Everything that can give a document its split. Readers record it, and never interpret it."""
+
+    kind: DocumentKind
+    path: str  # of the table or token file, or of a C file's directory, relative to the source
+    label: str = ""  # the value of the split column
+    is_class_label: bool = False  # whether `label` was stored as an integer
+    split_key: str = ""  # the key in a `DatasetDict`
+
+
 class Document(NamedTuple):
     """One program: a C file, a line of a token file or a table row."""
 
     name: str
     group: str  # its problem or directory
-    split: str | None  # the split that the source gives it
     text: str
     is_c: bool  # false for class tokens
-    kind: DocumentKind
+    location: Location
+
+
+class UnreadFile(NamedTuple):
+    """A file that gave no programs, and could be a split."""
+
+    name: str
+    reason: str
+    is_data_table: bool = False  # whether its format or its header shows that it is a table of programs
 
 
 @dataclass(frozen=True)
@@ -51,20 +65,6 @@ class ReaderOptions:
     def with_defaults(self, defaults: "ReaderOptions") -> "ReaderOptions":
         return ReaderOptions(**{name: value or getattr(defaults, name) for name, value in vars(self).items()})
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "column": self.column,
-            "group_column": self.group_column,
-            "encoding": self.encoding,
-            "glob": self.glob,
-            "config": self.config,
-            "revision": self.revision,
-        }
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "ReaderOptions":
-        return cls(**stored)
-
 
 @dataclass
 class ReadLog:
@@ -72,6 +72,7 @@ class ReadLog:
 
     skipped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    unread_files: list[UnreadFile] = field(default_factory=list)
 
     def count_skipped(self, reason: str, count: int = 1) -> None:
         if count:
@@ -82,10 +83,7 @@ class ReadLog:
         self.count_skipped(error.reason)
 
 
-def parse_split_name(*names: str) -> str | None:
-    """Return the split named by the first of `names` that contains one of `datasets`' split keywords."""
-    for name in names:
-        for word in _KEYWORD_SEPARATOR.split(name.lower()):
-            if word in _SPLIT_BY_KEYWORD:
-                return _SPLIT_BY_KEYWORD[word]
-    return None
+def parse_group(name: str) -> str:
+    """Return the problem id in a file's path, or else its directory."""
+    problem_id = _PROBLEM_ID.search(name)
+    return problem_id[1] if problem_id else name.rpartition("/")[0]

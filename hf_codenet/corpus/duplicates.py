@@ -8,11 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hf_codenet.tokenization.sequences import expand_ragged_indices
+
 SIGNATURE_SIZE = 32
 _SHINGLE_LENGTH = 24
 _EMPTY_BIN = 0xFFFF
 _MIN_SIMILARITY = 0.75
 _MIN_MATCHING_BINS = 12  # shorter programs are similar by chance
+# One changed token in the middle of 120 leaves 0.6 of the shingles. Unrelated programs rarely share as many.
+_MIN_EDITED_SIMILARITY = 0.6
+_PACKED_EMPTY_BIN = 0xF
+_BAND_COUNT = 32
+_QUERY_CHUNK_SIZE = 1_000
 
 
 def hash_text(text: str) -> int:
@@ -70,7 +77,7 @@ def cluster_near_duplicates(signatures: np.ndarray) -> np.ndarray:
         in_same_bucket = np.flatnonzero(band[order[1:]] == band[order[:-1]])
         for chunk in np.array_split(in_same_bucket, len(in_same_bucket) // 100_000 + 1):
             pairs = np.stack([order[chunk], order[chunk + 1]]).astype(np.int32)
-            edges.append(pairs[:, _are_similar(signatures[pairs[0]], signatures[pairs[1]])])
+            edges.append(pairs[:, _are_similar(signatures[pairs[0]], signatures[pairs[1]], _MIN_SIMILARITY)])
     left, right = np.hstack(edges)
 
     roots = np.arange(len(signatures), dtype=np.int32)
@@ -83,10 +90,52 @@ def cluster_near_duplicates(signatures: np.ndarray) -> np.ndarray:
     return roots
 
 
-def _are_similar(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def pack_signatures(signatures: np.ndarray) -> np.ndarray:
+    """Keep four bits of each bin, as b-bit MinHash does. Return 16 bytes for each signature."""
+    bins = np.where(signatures == _EMPTY_BIN, _PACKED_EMPTY_BIN, signatures % _PACKED_EMPTY_BIN).astype(
+        np.uint8
+    )
+    return bins[:, ::2] << 4 | bins[:, 1::2]
+
+
+def find_edited_copies(packed_queries: np.ndarray, packed_references: np.ndarray) -> np.ndarray:
+    """Return a mask of the query signatures that are similar to a reference signature."""
+    queries, references = _unpack_signatures(packed_queries), _unpack_signatures(packed_references)
+    is_copy = np.zeros(len(queries), bool)
+    rng = np.random.default_rng(0)
+    for _ in range(_BAND_COUNT):
+        # Only signatures that agree in a band of four bins are compared.
+        band = rng.choice(SIGNATURE_SIZE, 4, replace=False)
+        query_keys, reference_keys = (
+            np.ascontiguousarray(signatures[:, band]).view(np.uint64)[:, 0]
+            for signatures in (queries, references)
+        )
+        order = np.argsort(reference_keys)
+        starts, ends = (
+            np.searchsorted(reference_keys[order], query_keys, side) for side in ("left", "right")
+        )
+        # Short programs would all meet in the buckets of empty bins.
+        pending = np.flatnonzero(~is_copy & ((queries[:, band] == _EMPTY_BIN).sum(1) <= 1))
+        for chunk in np.array_split(pending, len(pending) // _QUERY_CHUNK_SIZE + 1):
+            chunk_indices, offsets = expand_ragged_indices((ends - starts)[chunk])
+            query_indices = chunk[chunk_indices]
+            candidates = references[order[starts[query_indices] + offsets]]
+            is_copy[
+                query_indices[_are_similar(queries[query_indices], candidates, _MIN_EDITED_SIMILARITY)]
+            ] = True
+    return is_copy
+
+
+def _unpack_signatures(packed: np.ndarray) -> np.ndarray:
+    bins = np.stack([packed >> 4, packed & 0xF], axis=2).reshape(-1, SIGNATURE_SIZE).astype(np.uint16)
+    bins[bins == _PACKED_EMPTY_BIN] = _EMPTY_BIN
+    return bins
+
+
+def _are_similar(left: np.ndarray, right: np.ndarray, min_similarity: float) -> np.ndarray:
     matching_count = ((left == right) & (left != _EMPTY_BIN)).sum(1)
     filled_count = ((left != _EMPTY_BIN) | (right != _EMPTY_BIN)).sum(1)
-    return matching_count >= np.maximum(_MIN_SIMILARITY * filled_count, _MIN_MATCHING_BINS)
+    return matching_count >= np.maximum(min_similarity * filled_count, _MIN_MATCHING_BINS)
 
 
 def _hash_shingles(codes: np.ndarray) -> np.ndarray:

@@ -8,25 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
-import numpy as np
 from datasets import Dataset, DatasetDict, IterableDataset
 
 from hf_codenet.constants import DATA_DIRECTORY, StrPath, Tokenization
 from hf_codenet.corpus import codenet
 from hf_codenet.corpus.dataset import IN_MEMORY_SOURCE, Corpus, CorpusInfo, compute_digest
-from hf_codenet.corpus.documents import SPLIT_NAMES, Document, ReaderOptions, ReadLog
+from hf_codenet.corpus.documents import DROPPED, SPLIT_NAMES, Document, ReaderOptions, ReadLog
 from hf_codenet.corpus.download import download_file, find_cached_file, redact_url
 from hf_codenet.corpus.duplicates import hash_column
-from hf_codenet.corpus.format1 import assign_format1_splits
+from hf_codenet.corpus.legacy import restore_splits
 from hf_codenet.corpus.prepared import CORPUS_MANIFEST_NAME, open_corpus, save_corpus
 from hf_codenet.corpus.readers import DocumentReader
 from hf_codenet.corpus.rows import lex_documents, take_rows
-from hf_codenet.corpus.splits import DROPPED, SplitOptions, assign_splits
+from hf_codenet.corpus.splits import SplitOptions, assign_splits
 from hf_codenet.corpus.tables import (
     CORPUS_COLUMNS,
     LEXEME_CORPUS_COLUMNS,
     LEXEMES_COLUMN,
     load_hub_dataset,
+    read_dataset,
     read_dataset_dict,
 )
 from hf_codenet.errors import UserError, validate_choice
@@ -108,7 +108,7 @@ class CorpusLoader:
     tokenization: Tokenization = "class"
     reader_options: ReaderOptions = field(default_factory=ReaderOptions)
     split_options: SplitOptions = field(default_factory=SplitOptions)
-    use_format1_splits: bool = False
+    legacy_digest: str | None = None  # of a run that an earlier version split; its data keeps those splits
 
     def __post_init__(self) -> None:
         validate_choice("tokenization", self.tokenization, get_args(Tokenization))
@@ -116,7 +116,9 @@ class CorpusLoader:
 
     def load(self, data: DataSource) -> Corpus:
         if isinstance(data, Dataset | IterableDataset):
-            return self._load_in_memory({"data": data})
+            return self._build_corpus(
+                partial(read_dataset, data, "data", self.reader_options), IN_MEMORY_SOURCE
+            )
         if isinstance(data, Mapping):
             return self._load_in_memory(data)
         if data in _NAMED_SOURCES:
@@ -209,7 +211,12 @@ class CorpusLoader:
         else:
             tokenization: Tokenization = "lexeme" if has_lexemes else "class"
             corpus.report = CorpusInfo(
-                IN_MEMORY_SOURCE, digest, digest, corpus.num_rows, tokenization=tokenization
+                IN_MEMORY_SOURCE,
+                digest,
+                digest,
+                corpus.count_programs(),
+                corpus.num_rows,
+                tokenization=tokenization,
             )
         return corpus
 
@@ -222,24 +229,15 @@ class CorpusLoader:
     ) -> Corpus:
         log = ReadLog()
         lexed = lex_documents(read(log), keep_lexemes=self.tokenization == "lexeme")
-        documents, row_hashes = lexed.documents, lexed.rows["text_hash"].to_numpy()
-        # Rows are ordered by hash, so that the same programs give the same run in any layout.
-        if self.use_format1_splits:
-            row_splits, has_given_splits = assign_format1_splits(lexed, path), True
-            order = np.argsort(row_hashes, kind="stable")
-        else:
-            row_splits, has_given_splits = assign_splits(lexed, self.split_options, log)
-            order = np.argsort(np.repeat(documents["content_hash"], documents["row_count"]), kind="stable")
-        if (row_splits == DROPPED).all():
+        assignment = restore_splits(lexed, path, self.legacy_digest, log) if self.legacy_digest else None
+        assignment = assignment or assign_splits(lexed, self.split_options, log)
+        if (assignment.row_splits == DROPPED).all():
             reasons = "; ".join(f"{count:,} skipped: {reason}" for reason, count in log.skipped.items())
             raise UserError(f"{source} contains no programs ({reasons or 'it is empty'})")
 
-        has_lexemes = lexed.rows[LEXEMES_COLUMN].null_count < len(lexed.rows)
-        rows = lexed.rows.select(list(LEXEME_CORPUS_COLUMNS if has_lexemes else CORPUS_COLUMNS))
-        row_indices = {name: order[row_splits[order] == split] for split, name in enumerate(SPLIT_NAMES)}
-        if has_lexemes:
-            row_hashes = row_hashes ^ np.repeat(documents["lexeme_hash"], documents["row_count"])
-        digest = compute_digest({name: row_hashes[indices] for name, indices in row_indices.items()})
+        rows = lexed.rows.select(list(LEXEME_CORPUS_COLUMNS if lexed.has_lexemes else CORPUS_COLUMNS))
+        row_indices = assignment.get_row_indices()
+        digest = lexed.compute_digest(row_indices)
         corpus = Corpus(
             {
                 name: Dataset(take_rows(rows, indices), fingerprint=f"{digest[:16]}-{name}")
@@ -250,11 +248,12 @@ class CorpusLoader:
             source=source,
             sha256=compute_sha256(path) if path and path.is_file() else digest,
             digest=digest,
+            program_counts=corpus.count_programs(),
             row_counts=corpus.num_rows,
             skipped=dict(log.skipped),
             notes=log.notes,
-            tokenization="lexeme" if has_lexemes else "class",
-            has_given_splits=has_given_splits,
+            tokenization="lexeme" if lexed.has_lexemes else "class",
+            has_given_splits=assignment.has_given_splits,
             origin=origin,
         )
         return corpus

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from datasets import load_from_disk
 
-from hf_codenet.corpus.dataset import Corpus, CorpusInfo, compute_digest
+from hf_codenet.corpus.dataset import Corpus, CorpusInfo
 from hf_codenet.corpus.documents import SPLIT_NAMES
-from hf_codenet.corpus.duplicates import hash_column
+from hf_codenet.corpus.legacy import upgrade_corpus_manifest
 from hf_codenet.errors import UserError
 from hf_codenet.files import compute_sha256, read_json, validate_format, write_atomically, write_json
 
@@ -26,14 +26,18 @@ def save_corpus(corpus: Corpus, directory: Path) -> None:
 def open_corpus(directory: Path) -> Corpus:
     """Open a prepared corpus of any format. Raise `UserError` if its rows have changed."""
     manifest = read_json(directory / CORPUS_MANIFEST_NAME)
-    stored_format = validate_format(directory / CORPUS_MANIFEST_NAME, manifest, CORPUS_FORMAT)
+    validate_format(directory / CORPUS_MANIFEST_NAME, manifest, CORPUS_FORMAT)
     try:
-        if stored_format > 1 and _compute_checksums(directory) != manifest["checksums"]:
+        checksums = _compute_checksums(directory)
+        if checksums != upgrade_corpus_manifest(manifest, directory, checksums)["checksums"]:
             raise ValueError("a checksum differs")
         corpus = Corpus(load_from_disk(str(directory)))
-        corpus.report = replace(CorpusInfo.from_dict(manifest), source=str(directory), has_given_splits=True)
-        if stored_format == 1:
-            _verify_digest(corpus)
+        corpus.report = replace(
+            CorpusInfo.from_dict(manifest),
+            source=str(directory),
+            program_counts=corpus.count_programs(),
+            has_given_splits=True,
+        )
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"the prepared corpus {directory} is damaged ({error}); prepare it again") from error
     return corpus
@@ -42,14 +46,3 @@ def open_corpus(directory: Path) -> Corpus:
 def _compute_checksums(directory: Path) -> dict[str, str]:
     paths = sorted(path for name in SPLIT_NAMES for path in directory.glob(f"{name}/data-*.arrow"))
     return {path.relative_to(directory).as_posix(): compute_sha256(path) for path in paths}
-
-
-def _verify_digest(corpus: Corpus) -> None:
-    tables = {name: corpus.get_table(name) for name in SPLIT_NAMES}
-    for table in tables.values():
-        table.validate(full=True)  # damaged offsets would make reading crash
-    if (
-        compute_digest({name: hash_column(table["text"]) for name, table in tables.items()})
-        != corpus.report.digest
-    ):
-        raise ValueError("its digest differs")

@@ -7,25 +7,25 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
-from itertools import pairwise
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from hf_codenet.corpus.documents import SPLIT_NAMES, Document, DocumentKind
+from hf_codenet.corpus.dataset import compute_digest
+from hf_codenet.corpus.documents import Document, DocumentKind, Location
 from hf_codenet.corpus.duplicates import SIGNATURE_SIZE, compute_signatures, hash_text
-from hf_codenet.corpus.tables import LEXEME_CORPUS_COLUMNS
+from hf_codenet.corpus.tables import LEXEME_CORPUS_COLUMNS, LEXEMES_COLUMN
 from hf_codenet.hardware import get_physical_core_count
 from hf_codenet.tokenization.lexer import classify_lexeme, iter_tokens, lex_lexemes
-from hf_codenet.tokenization.sequences import compute_window_boundaries
+from hf_codenet.tokenization.sequences import TokenSequences
 
 MAX_ROW_LENGTH = 256
 LEXEME_SEPARATOR = "\n"
-NO_SPLIT = len(SPLIT_NAMES)
 DOCUMENT_DTYPE = np.dtype(
     [
         ("key_hash", np.uint64),  # identifies the document independently of the others
@@ -33,9 +33,10 @@ DOCUMENT_DTYPE = np.dtype(
         ("content_hash", np.uint64),  # of the class tokens
         ("lexeme_hash", np.uint64),
         ("row_count", np.int32),
-        ("split", np.int8),  # an index into SPLIT_NAMES, or NO_SPLIT
+        ("location_index", np.int32),
         ("kind", np.int8),
         ("is_c", np.bool_),
+        ("has_statement", np.bool_),
         ("signature", np.uint16, SIGNATURE_SIZE),
     ]
 )
@@ -54,19 +55,40 @@ class _Window(NamedTuple):
 class LexedDocuments(NamedTuple):
     rows: pa.Table  # the rows of each document are consecutive
     documents: np.ndarray  # of DOCUMENT_DTYPE
+    locations: list[Location]
+
+    @property
+    def has_lexemes(self) -> bool:
+        return bool(self.rows[LEXEMES_COLUMN].null_count < len(self.rows))
+
+    def compute_digest(self, row_indices: Mapping[str, np.ndarray]) -> str:
+        """Return the digest of the corpus whose splits have these rows."""
+        row_hashes = self.rows["text_hash"].to_numpy()
+        if self.has_lexemes:
+            row_hashes = row_hashes ^ np.repeat(self.documents["lexeme_hash"], self.documents["row_count"])
+        return compute_digest({name: row_hashes[indices] for name, indices in row_indices.items()})
 
 
 def lex_documents(documents: Iterable[Document], keep_lexemes: bool) -> LexedDocuments:
     progress = tqdm(documents, desc="Reading", unit=" programs", delay=1, leave=False, disable=None)
     records = []
+    index_by_location: dict[Location, int] = {}
+    location_indices = []
+
+    def iter_documents() -> Iterator[Document]:
+        for document in progress:
+            location_indices.append(index_by_location.setdefault(document.location, len(index_by_location)))
+            yield document
 
     def iter_batches() -> Iterator[pa.RecordBatch]:
-        for batch, chunk_records in _convert_chunks(_iter_chunks(progress), keep_lexemes):
+        for batch, chunk_records in _convert_chunks(_iter_chunks(iter_documents()), keep_lexemes):
             records.append(chunk_records)
             yield batch
 
     rows = write_memory_mapped_table(iter_batches(), _ROW_SCHEMA)
-    return LexedDocuments(rows, np.concatenate(records))
+    all_records = np.concatenate(records)
+    all_records["location_index"] = location_indices
+    return LexedDocuments(rows, all_records, list(index_by_location))
 
 
 def write_memory_mapped_table(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
@@ -129,9 +151,9 @@ def _exit_with_parent() -> None:
 
 def _convert_chunk(documents: list[Document], keep_lexemes: bool) -> _ConvertedChunk:
     rows, records, texts = [], [], []
-    for document in documents:
+    for document, windows in zip(documents, _split_documents(documents, keep_lexemes)):
         name, group = (text.encode(errors="backslashreplace").decode() for text in document[:2])
-        windows = _split_document(document, keep_lexemes)
+        kind = document.location.kind
         row_hashes = [hash_text(window.text) for window in windows]
         rows += [(name, group, *window, row_hash) for window, row_hash in zip(windows, row_hashes)]
         texts.append(" ".join(window.text for window in windows))
@@ -139,14 +161,15 @@ def _convert_chunk(documents: list[Document], keep_lexemes: bool) -> _ConvertedC
         records.append(
             (
                 # A row's number changes when other rows are added; a file's name survives edits.
-                hash_text(name) if document.kind == DocumentKind.C_FILE else content_hash,
+                hash_text(name) if kind == DocumentKind.C_FILE else content_hash,
                 hash_text(group) if group else 0,
                 content_hash,
                 hash_text("".join(window.lexemes or "" for window in windows)) if keep_lexemes else 0,
                 len(windows),
-                SPLIT_NAMES.index(document.split) if document.split else NO_SPLIT,
-                document.kind,
+                0,
+                kind,
                 document.is_c,
+                ";" in texts[-1],
                 0,
             )
         )
@@ -156,12 +179,24 @@ def _convert_chunk(documents: list[Document], keep_lexemes: bool) -> _ConvertedC
     return pa.record_batch(columns, _ROW_SCHEMA), record_array
 
 
-def _split_document(document: Document, keep_lexemes: bool) -> list[_Window]:
+def _split_documents(documents: list[Document], keep_lexemes: bool) -> Iterator[list[_Window]]:
     """Split C into windows of equal length. Class-token text is never split."""
-    if not document.is_c:
-        return [_Window(document.text)] if document.text else []
-    lexemes = lex_lexemes(document.text)
-    boundaries = compute_window_boundaries(len(lexemes), MAX_ROW_LENGTH)
+    lexeme_lists = [lex_lexemes(document.text) if document.is_c else [] for document in documents]
+    lengths = np.array(list(map(len, lexeme_lists)), np.int64)
+    windows = TokenSequences.from_lengths(np.empty(0), lengths).split_into_windows(MAX_ROW_LENGTH)
+    window_lengths = iter(windows.owned_lengths.tolist())
+    window_counts = np.bincount(windows.sequence_indices, minlength=len(documents)).tolist()
+    for document, lexemes, window_count in zip(documents, lexeme_lists, window_counts):
+        if document.is_c:
+            boundaries = [0, *accumulate(islice(window_lengths, window_count))]
+            yield _build_windows(document, lexemes, boundaries, keep_lexemes)
+        else:
+            yield [_Window(document.text)] if document.text else []
+
+
+def _build_windows(
+    document: Document, lexemes: list[str], boundaries: list[int], keep_lexemes: bool
+) -> list[_Window]:
     window_lexemes = [lexemes[start:end] for start, end in pairwise(boundaries)]
     texts = [" ".join(map(classify_lexeme, window)) for window in window_lexemes]
     if not keep_lexemes:

@@ -1,16 +1,32 @@
 """Assign rows to splits. A given split is kept, and a missing one is held out by hash."""
 
 from dataclasses import dataclass
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
-from hf_codenet.corpus.documents import SPLIT_NAMES, DocumentKind, ReadLog
-from hf_codenet.corpus.duplicates import cluster_near_duplicates, find_cross_split_duplicates, find_duplicates
-from hf_codenet.corpus.rows import NO_SPLIT, LexedDocuments
+from hf_codenet.corpus.documents import (
+    DROPPED,
+    SPLIT_NAMES,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    DocumentKind,
+    ReadLog,
+    parse_group,
+)
+from hf_codenet.corpus.duplicates import (
+    cluster_near_duplicates,
+    find_cross_split_duplicates,
+    find_duplicates,
+    hash_text,
+    hash_texts,
+)
+from hf_codenet.corpus.given_splits import find_given_splits
+from hf_codenet.corpus.rows import LexedDocuments
 from hf_codenet.errors import UserError, validate_choice, validate_range
 
-TRAIN, VALIDATION, TEST = range(len(SPLIT_NAMES))
-DROPPED = NO_SPLIT + 1
 VALIDATION_FRACTION = 0.1
 _MAX_VALIDATION_ROWS = 1_500
 # Holding out a larger group would distort the splits. Five equal groups are below this, and four above.
@@ -32,10 +48,26 @@ class SplitOptions:
             raise UserError(f"`test_size` ({self.test_size}) must be above 0 and below 1")
 
 
-def assign_splits(lexed: LexedDocuments, options: SplitOptions, log: ReadLog) -> tuple[np.ndarray, bool]:
-    """Return each row's split or `DROPPED`, and whether the source gave a test or validation split."""
+class SplitAssignment(NamedTuple):
+    row_splits: np.ndarray  # each row's split or `DROPPED`
+    row_order: np.ndarray  # by hash, so that the same programs give the same run in any layout
+    has_given_splits: bool  # whether the source gave a test or validation split
+
+    def get_row_indices(self) -> dict[str, np.ndarray]:
+        ordered_splits = self.row_splits[self.row_order]
+        return {name: self.row_order[ordered_splits == split] for split, name in enumerate(SPLIT_NAMES)}
+
+
+def assign_splits(lexed: LexedDocuments, options: SplitOptions, log: ReadLog) -> SplitAssignment:
+    splits, root_depths = find_given_splits(lexed, log)
+    return complete_splits(_hash_relative_names(lexed, root_depths), splits, options, log)
+
+
+def complete_splits(
+    lexed: LexedDocuments, splits: np.ndarray, options: SplitOptions, log: ReadLog
+) -> SplitAssignment:
+    """Drop duplicates and hold out missing splits. `splits` has each document's given split or `DROPPED`."""
     documents = lexed.documents
-    splits = _resolve_given_splits(documents, log)
     has_given_splits = VALIDATION in splits or TEST in splits
     if not has_given_splits:
         candidates = np.flatnonzero(splits == TRAIN)
@@ -55,32 +87,35 @@ def assign_splits(lexed: LexedDocuments, options: SplitOptions, log: ReadLog) ->
                 f"{is_repeated.sum():,} programs have duplicates in a later split; test figures exclude those"
             )
     else:
-        log.count_skipped("the same class tokens as a program in another split", is_repeated.sum())
+        _count_repeated_rows(is_repeated, documents["row_count"], log)
         row_splits[is_repeated] = DROPPED
-    return row_splits, has_given_splits
+    row_order = np.argsort(np.repeat(documents["content_hash"], documents["row_count"]), kind="stable")
+    return SplitAssignment(row_splits, row_order, has_given_splits)
 
 
-def _resolve_given_splits(documents: np.ndarray, log: ReadLog) -> np.ndarray:
-    """Return each document's given split. Documents without one join `TRAIN`, or are dropped as strays."""
-    splits = documents["split"].copy()
-    is_empty = documents["row_count"] == 0
-    log.count_skipped("no tokens", is_empty.sum())
-    splits[is_empty] = DROPPED
+def _hash_relative_names(lexed: LexedDocuments, root_depths: np.ndarray) -> LexedDocuments:
+    """Hash each file's path without its first `root_depths` directories, whose names decide nothing."""
+    documents = lexed.documents.copy()
+    indices = np.flatnonzero(root_depths)
+    first_rows = documents["row_count"].cumsum() - documents["row_count"]
+    names = lexed.rows["name"].take(first_rows[indices]).to_pylist()
+    paths = [name.split("/", depth)[-1] for name, depth in zip(names, root_depths[indices].tolist())]
+    groups = map(parse_group, paths)
+    documents["group_hash"][indices] = np.array(
+        [hash_text(group) if group else 0 for group in groups], np.uint64
+    )
+    is_c_file = documents["kind"][indices] == DocumentKind.C_FILE
+    documents["key_hash"][indices[is_c_file]] = hash_texts(compress(paths, is_c_file))
+    return lexed._replace(documents=documents)
 
-    # In a C project, test/ or dev/ is an ordinary directory unless there is also a train/.
-    is_labelled_c_file = (documents["kind"] == DocumentKind.C_FILE) & (splits < NO_SPLIT)
-    is_project = NO_SPLIT in splits and TRAIN not in splits
-    if is_project:
-        splits[is_labelled_c_file] = NO_SPLIT
 
-    is_unlabelled = splits == NO_SPLIT
-    has_several_splits = TRAIN in splits and (VALIDATION in splits or TEST in splits)
-    if has_several_splits and is_unlabelled.sum() < (splits < NO_SPLIT).sum():
-        log.count_skipped("outside the train, validation and test splits", is_unlabelled.sum())
-        splits[is_unlabelled] = DROPPED
-    else:
-        splits[is_unlabelled] = TRAIN
-    return splits
+def _count_repeated_rows(is_repeated: np.ndarray, row_counts: np.ndarray, log: ReadLog) -> None:
+    document_indices = np.repeat(np.arange(len(row_counts)), row_counts)
+    repeated_counts = np.bincount(document_indices[is_repeated], minlength=len(row_counts))
+    is_complete = (repeated_counts == row_counts) & (row_counts > 0)
+    log.count_skipped("the same class tokens as a program in another split", is_complete.sum())
+    if window_count := repeated_counts[~is_complete].sum():
+        log.notes.append(f"dropped {window_count:,} windows of long files that also occur in a later split")
 
 
 def _hold_out_missing_splits(

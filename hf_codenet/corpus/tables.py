@@ -1,20 +1,28 @@
-"""Read programs from tables. `datasets` parses every format."""
+"""Read programs from the code, group and split columns of a table or a data set."""
 
-import glob
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-import datasets
-import fsspec
 import pyarrow as pa
-from datasets import Dataset, Features, Value, load_dataset
+from datasets import ClassLabel, Dataset, Features, load_dataset
 
-from hf_codenet.corpus.documents import Document, DocumentKind, ReaderOptions, ReadLog, parse_split_name
+from hf_codenet.corpus.archives import Member
+from hf_codenet.corpus.documents import Document, DocumentKind, Location, ReaderOptions, ReadLog
+from hf_codenet.corpus.table_formats import (
+    BATCH_SIZE,
+    InvalidRow,
+    Record,
+    get_class_names,
+    get_table_format,
+    iter_arrow_records,
+    iter_text_records,
+    normalize_column_name,
+    open_arrow_file,
+    translate_table_errors,
+)
 from hf_codenet.errors import InvalidFileError, UserError
 from hf_codenet.tokenization.class_text import detect_class_tokens
 from hf_codenet.tokenization.sources import decode_source
@@ -26,21 +34,32 @@ CORPUS_COLUMNS = ("name", "group", "text")
 LEXEMES_COLUMN = "lexemes"
 LEXEME_CORPUS_COLUMNS = (*CORPUS_COLUMNS, LEXEMES_COLUMN, DEFAULT_COLUMN)
 
-_TABLE_NAME = re.compile(r"(?i)\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz|\.bz2|\.xz|\.zst)?$")
-_BATCH_SIZE = 500
+_MAX_LISTED_COLUMNS = 20
 
 
-def get_table_format(name: str) -> str | None:
-    match = _TABLE_NAME.search(name)
-    return match[1].lower() if match else None
+class NoProgramsError(InvalidFileError):
+    """The table is intact, but it has no code column, or no text in it."""
 
 
-def read_table_file(path: Path, name: str, options: ReaderOptions, log: ReadLog) -> Iterator[Document]:
-    """Read the file at `path`, whose format and split are given by `name`."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary_directory:
-        with _translate_table_errors(name), _disable_progress_bars():
-            dataset = _open_table(path, name, options.encoding, Path(temporary_directory))
-        yield from read_dataset(dataset, name, parse_split_name(*name.split("/")), options, log)
+def read_table_file(member: Member, options: ReaderOptions, log: ReadLog) -> Iterator[Document]:
+    """Yield a document for each row. The format is given by the member's name."""
+    with translate_table_errors(member.name):
+        if get_table_format(member.name) in ("parquet", "arrow"):
+            yield from _read_arrow_file(member, options, log)
+        else:
+            records = iter_text_records(member, options.column or DEFAULT_COLUMN, options.encoding)
+            yield from _RowReader(member.name, options, log).read(records)
+
+
+def _read_arrow_file(member: Member, options: ReaderOptions, log: ReadLog) -> Iterator[Document]:
+    with open_arrow_file(member) as (schema, read_batches):
+        if get_table_format(member.name) == "arrow":  # `save_to_disk` writes these, and they can be archived
+            options = _add_dataset_defaults(options, schema)
+        reader = _RowReader(member.name, options, log, get_class_names(schema))
+        columns = reader.select_columns(schema.names)
+        yield from reader.read(
+            row for batch in read_batches(columns) for row in iter_arrow_records(batch, columns)
+        )
 
 
 def load_hub_dataset(repo_id: str, config: str | None, revision: str | None) -> Mapping[str, Dataset]:
@@ -53,153 +72,138 @@ def load_hub_dataset(repo_id: str, config: str | None, revision: str | None) -> 
 
 
 def read_dataset_dict(splits: Mapping[str, Any], options: ReaderOptions, log: ReadLog) -> Iterator[Document]:
-    """Read data sets by split name. Without a `code` column, the only string column is the default."""
-    for split_name, dataset in splits.items():
-        features = dataset.features or {}
-        string_columns = [name for name, kind in features.items() if "string" in getattr(kind, "dtype", "")]
-        defaults = ReaderOptions()
-        if features.keys() >= set(CORPUS_COLUMNS):
-            defaults = ReaderOptions(column="text", group_column="group")
-        elif len(string_columns) == 1:
-            defaults = ReaderOptions(column=string_columns[0])
-        name = str(split_name)
-        yield from read_dataset(dataset, name, parse_split_name(name), options.with_defaults(defaults), log)
+    for key, dataset in splits.items():
+        yield from read_dataset(dataset, str(key), options, log, split_key=str(key))
 
 
 def read_dataset(
-    dataset: Dataset, name: str, split: str | None, options: ReaderOptions, log: ReadLog
+    dataset: Dataset, name: str, options: ReaderOptions, log: ReadLog, split_key: str = ""
 ) -> Iterator[Document]:
-    """Yield a document for each row. A `split` column overrides `split`."""
-    column = options.column or DEFAULT_COLUMN
-    group_column = options.group_column or DEFAULT_GROUP_COLUMN
-    row_number = 0
-    for batch in dataset.with_format("arrow").iter(_BATCH_SIZE):
-        batch = _match_column_names(batch, [column, group_column, SPLIT_COLUMN])
-        _validate_columns(batch.column_names, name, options)
-        values = _get_text_values(batch, column)
-        if column == "text" and LEXEMES_COLUMN in batch.column_names:  # rows of a lexeme corpus
-            values = [code or text for code, text in zip(_get_text_values(batch, DEFAULT_COLUMN), values)]
-        is_binary = "binary" in str(batch[column].type)
-        groups = _get_labels(batch, group_column)
-        for value, group, split_label in zip(values, groups, _get_labels(batch, SPLIT_COLUMN)):
-            row_number += 1
-            row_name = f"{name}:{row_number}"
+    features = dataset.features or Features()  # an `IterableDataset` can have none
+    class_names = {column: kind.names for column, kind in features.items() if isinstance(kind, ClassLabel)}
+    options = _add_dataset_defaults(options, features.arrow_schema)
+    reader = _RowReader(name, options, log, class_names, split_key)
+    batches = dataset.with_format("arrow").iter(BATCH_SIZE)
+    if not isinstance(dataset, Dataset) or len(dataset):  # `load_corpus` can return an empty split
+        yield from reader.read(
+            row
+            for batch in batches
+            for row in iter_arrow_records(batch, reader.select_columns(batch.column_names))
+        )
+
+
+def _add_dataset_defaults(options: ReaderOptions, schema: pa.Schema) -> ReaderOptions:
+    """Recognize the columns of a `Corpus`. Otherwise, the only string column is the default."""
+    if set(schema.names) >= set(CORPUS_COLUMNS):
+        return options.with_defaults(ReaderOptions(column="text", group_column="group"))
+    string_columns = [
+        column.name
+        for column in schema
+        if str(column.type).endswith("string") and normalize_column_name(column.name) != SPLIT_COLUMN
+    ]
+    if len(string_columns) == 1 and DEFAULT_COLUMN not in map(normalize_column_name, schema.names):
+        return options.with_defaults(ReaderOptions(column=string_columns[0]))
+    return options
+
+
+class _Columns(NamedTuple):
+    """The table's own spelling of each column that is read, or `None` if it has no such column."""
+
+    code: str | None
+    group: str | None
+    split: str | None
+    # In a `Corpus`, each row is a window of the file `name`, and can keep its source text.
+    name: str | None
+    source_text: str | None
+
+
+@lru_cache(maxsize=256)  # each row of JSON has its own keys
+def _match_columns(names: tuple[str, ...], options: ReaderOptions) -> _Columns:
+    def find_column(expected: str) -> str | None:
+        matches = (name for name in names if normalize_column_name(name) == normalize_column_name(expected))
+        return expected if expected in names else next(matches, None)
+
+    is_corpus = options.column == "text" and set(names) >= set(CORPUS_COLUMNS)
+    return _Columns(
+        code=find_column(options.column or DEFAULT_COLUMN),
+        group=find_column(options.group_column or DEFAULT_GROUP_COLUMN),
+        split=find_column(SPLIT_COLUMN),
+        name="name" if is_corpus else None,
+        source_text=DEFAULT_COLUMN if is_corpus and LEXEMES_COLUMN in names else None,
+    )
+
+
+@dataclass(frozen=True)
+class _RowReader:
+    table_name: str
+    options: ReaderOptions
+    log: ReadLog
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)
+    split_key: str = ""
+
+    def select_columns(self, names: list[str]) -> list[str]:
+        """Return the columns that are read. Raise `InvalidFileError` if a required one is absent."""
+        columns = _match_columns(tuple(names), self.options)
+        if columns.code is None:
+            reason = _describe_missing_column("column", self.options.column or DEFAULT_COLUMN, names)
+            raise NoProgramsError(self.table_name, reason)
+        if columns.group is None and self.options.group_column:
+            reason = _describe_missing_column("group_column", self.options.group_column, names)
+            raise InvalidFileError(self.table_name, reason)
+        return [name for name in names if name in columns or (columns.source_text and name == LEXEMES_COLUMN)]
+
+    def read(self, records: Iterable[Record]) -> Iterator[Document]:
+        column_names: dict[str, Any] = {}
+        row_errors = []  # reported only if this is a table of programs
+        row_count = 0
+        for row_count, record in enumerate(records, 1):
+            row_name = f"{self.table_name}:{row_count}"
             try:
-                if value is None:
-                    raise InvalidFileError(row_name, f"no text in column {column!r}")
-                text = decode_source(value, row_name, options.encoding if is_binary else None)
+                if isinstance(record, InvalidRow):
+                    raise InvalidFileError(row_name, record.reason)
+                column_names |= record
+                yield self._convert_record(record, row_name)
             except InvalidFileError as error:
-                log.report_invalid(error)
-                continue
-            class_tokens = detect_class_tokens(text)
-            yield Document(
-                name=row_name,
-                group=group,
-                split=parse_split_name(split_label) or split,
-                text=text if class_tokens is None else " ".join(class_tokens),
-                is_c=class_tokens is None,
-                kind=DocumentKind.TABLE_ROW,
-            )
+                row_errors.append((error.path, error.reason))
+        if column_names:
+            self.select_columns(list(column_names))
+        if len(row_errors) == row_count:
+            reason = f"no row is readable: {row_errors[0][1]}" if row_errors else "the table has no rows"
+            raise NoProgramsError(self.table_name, reason)
+        for row_name, reason in row_errors:
+            self.log.report_invalid(InvalidFileError(row_name, reason))
+
+    def _convert_record(self, record: Mapping[Any, Any], row_name: str) -> Document:
+        columns = _match_columns(tuple(record), self.options)
+        value = record.get(columns.source_text) or record.get(columns.code)
+        if isinstance(value, str):
+            text = decode_source(value.encode(errors="replace"), row_name)
+        elif isinstance(value, bytes):
+            text = decode_source(value, row_name, self.options.encoding)
+        else:
+            raise InvalidFileError(row_name, f"no text in column {self.options.column or DEFAULT_COLUMN!r}")
+        class_tokens = detect_class_tokens(text)
+        return Document(
+            name=f"{self.table_name}:{record[columns.name]}" if columns.name else row_name,
+            group=_format_label(record.get(columns.group)),
+            text=text if class_tokens is None else " ".join(class_tokens),
+            is_c=class_tokens is None,
+            location=self._build_location(
+                record.get(columns.split), self.class_names.get(columns.split or "")
+            ),
+        )
+
+    def _build_location(self, label: Any, class_names: list[str] | None) -> Location:
+        if class_names and label in range(len(class_names)):
+            label = class_names[label]
+        text = _format_label(label).strip()
+        return Location(DocumentKind.TABLE_ROW, self.table_name, text, bool(class_names), self.split_key)
 
 
-def _open_table(path: Path, name: str, encoding: str | None, temporary_directory: Path) -> Dataset:
-    """Convert the file to Arrow in a temporary cache, so that rows are never stale."""
-    table_format = get_table_format(name)
-    if table_format == "arrow":
-        return Dataset.from_file(str(path))
-    if table_format != "parquet":
-        path = _transcode_to_utf8(path, name, encoding, temporary_directory / f"table.{table_format}")
-    pattern = glob.escape(str(path))
-    arguments: dict[str, Any] = {"cache_dir": str(temporary_directory)}
-    if table_format == "parquet":
-        return Dataset.from_parquet(pattern, batch_size=_BATCH_SIZE, **arguments)
-    if table_format not in ("csv", "tsv"):
-        return Dataset.from_json(pattern, **arguments)
-    with path.open(encoding="utf-8") as file:
-        separator = max(",;\t", key=file.readline().count)  # spreadsheets write any of these
-    # pandas would read the text `NULL` as a missing value, and the problem `007` as 7.
-    arguments |= {"sep": separator, "skipinitialspace": True, "na_filter": False, "index_col": False}
-    column_names = Dataset.from_csv(pattern, nrows=1, **arguments).column_names
-    return Dataset.from_csv(
-        pattern, features=Features(dict.fromkeys(column_names, Value("string"))), **arguments
-    )
+def _format_label(value: Any) -> str:
+    return "" if value is None else str(value)
 
 
-@contextmanager
-def _disable_progress_bars() -> Iterator[None]:
-    were_enabled = datasets.is_progress_bar_enabled()
-    if were_enabled:
-        datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if were_enabled:
-            datasets.enable_progress_bars()
-
-
-def _transcode_to_utf8(path: Path, name: str, encoding: str | None, target: Path) -> Path:
-    """Decompress and decode a text table, since Arrow's parsers accept only valid UTF-8."""
-    compression = fsspec.utils.infer_compression(name)
-    with (
-        fsspec.filesystem("file").open(
-            str(path),
-            "rt",
-            compression=compression,
-            encoding=encoding or "utf-8-sig",
-            errors="replace",
-            newline="",
-        ) as source,
-        target.open("w", encoding="utf-8", newline="") as copy,
-    ):
-        start = source.read(4096)
-        if "\0" in start:
-            raise InvalidFileError(name, "binary or UTF-16; if it is text, pass `encoding`, such as utf-16")
-        if not start.strip():
-            raise InvalidFileError(name, "the file is empty")
-        copy.write(start.lstrip())
-        shutil.copyfileobj(source, copy)
-    return target
-
-
-def _match_column_names(batch: pa.Table, expected_names: list[str]) -> pa.Table:
-    """Ignore case and surrounding spaces in a header: an unrecognized `Split` column would leak test rows."""
-    missing_names = {name.lower(): name for name in expected_names if name not in batch.column_names}
-    return batch.rename_columns(
-        [missing_names.pop(name.strip().lower(), name) for name in batch.column_names]
-    )
-
-
-def _validate_columns(column_names: list[str], name: str, options: ReaderOptions) -> None:
-    required = {"column": options.column or DEFAULT_COLUMN, "group_column": options.group_column}
-    for parameter, column in required.items():
-        if column and column not in column_names:
-            raise InvalidFileError(
-                name,
-                f"no column {column!r}; its columns are {', '.join(column_names)}; "
-                f"choose one with `{parameter}`",
-            )
-
-
-def _get_text_values(batch: pa.Table, column: str) -> list[bytes | None]:
-    try:
-        return list(batch[column].cast(pa.large_binary()).to_pylist())
-    except pa.ArrowNotImplementedError:  # numbers, lists or records
-        return [None] * len(batch)
-
-
-def _get_labels(batch: pa.Table, column: str) -> list[str]:
-    if column not in batch.column_names:
-        return [""] * len(batch)
-    return ["" if value is None else str(value) for value in batch[column].to_pylist()]
-
-
-@contextmanager
-def _translate_table_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # each parser has its own error types
-        detail = str(error.__cause__ or error).strip()
-        reason = f"truncated, damaged or not {get_table_format(name)} ({detail})"
-        raise InvalidFileError(name, reason) from error
+def _describe_missing_column(parameter: str, column: str, names: list[str]) -> str:
+    listed_names = ", ".join(names[:_MAX_LISTED_COLUMNS]) + (", ..." if names[_MAX_LISTED_COLUMNS:] else "")
+    return f"no column {column!r}; its columns are {listed_names}; choose one with `{parameter}`"

@@ -50,8 +50,8 @@ class PairedComparison:
         self._encoded = encoded
         if isinstance(other, MaskedLMPredictor):
             self._encoded = EncodedRows.from_table(table, other.vocabulary, encoded.tokenization, max_length)
-        # For each row: the positions compared, and how many of them each model predicted.
-        self._counts, self._correct_counts, self._other_correct_counts = np.zeros((3, len(table)))
+        # For each program: the positions compared, and how many of them each model predicted.
+        self._count_chunks: list[np.ndarray] = []
         self._seconds = self._other_seconds = 0.0
         self._target_count = 0
 
@@ -68,20 +68,21 @@ class PairedComparison:
         self._other_seconds += time.perf_counter() - start_time
         self._seconds += seconds
         self._target_count += len(is_correct)
-        np.add.at(self._counts, targets.row_indices, is_compared)
-        np.add.at(self._correct_counts, targets.row_indices, is_compared & is_correct)
-        np.add.at(self._other_correct_counts, targets.row_indices, is_compared & is_other_correct)
+        outcomes = np.stack([is_compared, is_compared & is_correct, is_compared & is_other_correct])
+        start_offsets = targets.counts.cumsum() - targets.counts
+        self._count_chunks.append(np.add.reduceat(outcomes, start_offsets, axis=1, dtype=np.int64))
 
     def summarize(self) -> Comparison:
         name = str(self._other.directory) if isinstance(self._other, MaskedLMPredictor) else self._other.name
-        is_used = self._counts > 0
+        counts, correct_counts, other_correct_counts = np.hstack(self._count_chunks)
+        is_used = counts > 0
         if not is_used.any():
             raise UserError(
                 f"no evaluated lexeme is a single token of `compare_to` ({name}); increase `draws`"
             )
-        accuracies = self._correct_counts[is_used] / self._counts[is_used]
-        other_accuracies = self._other_correct_counts[is_used] / self._counts[is_used]
-        position_count = int(self._counts.sum())
+        accuracies = correct_counts[is_used] / counts[is_used]
+        other_accuracies = other_correct_counts[is_used] / counts[is_used]
+        position_count = int(counts.sum())
         return Comparison(
             name,
             position_count,

@@ -1,21 +1,21 @@
 """Evaluate a model on a corpus."""
 
 import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 from tqdm import tqdm
 
 from hf_codenet.constants import Tokenization
-from hf_codenet.corpus.dataset import Corpus
+from hf_codenet.corpus.dataset import Corpus, get_file_indices
 from hf_codenet.corpus.documents import SPLIT_NAMES, ReaderOptions
 from hf_codenet.corpus.encoding import encode_rows
 from hf_codenet.corpus.loading import DataSource
 from hf_codenet.corpus.training_record import RunManifest
 from hf_codenet.errors import UserError, validate_choice, validate_range
 from hf_codenet.evaluation.comparison import PairedComparison, load_other_model
-from hf_codenet.evaluation.predictions import EncodedRows, Targets, predict_masked_tokens
+from hf_codenet.evaluation.file_rows import FileRows
+from hf_codenet.evaluation.predictions import EncodedRows, predict_masked_tokens
 from hf_codenet.evaluation.results import EvaluationResult, ResultAccumulator
 from hf_codenet.evaluation.selection import load_evaluation_corpus, load_run_manifest, select_rows
 from hf_codenet.modeling.loading import ModelSource, load_model
@@ -58,7 +58,8 @@ def evaluate(
         data: Any `data` of `load_corpus`. Default: the data that the model's run recorded, or else CodeNet.
         tokenizer: The tokenizer of a `BertForMaskedLM`.
         split: `"train"`, `"validation"`, `"test"` or `"all"`. Default: `"test"`, or all of a source without
-            splits that the model was not trained on. The default and `"test"` exclude training programs.
+            splits that the model was not trained on. The default and `"test"` exclude training programs,
+            also after a small edit.
         tokenization: `"class"`, or `"lexeme"` for exact spelling. Default: the run's, or else `"class"`.
         seed: The seed for the drawn positions.
         draws: The number of positions drawn in each program.
@@ -74,7 +75,7 @@ def evaluate(
         revision: See `load_corpus`.
 
     Returns:
-        The accuracies, in which programs weigh equally.
+        The accuracies, in which programs weigh equally. A program is a complete file or table row.
 
     Raises:
         UserError: If an argument, the model or the data is invalid, or the split is empty.
@@ -102,15 +103,19 @@ def evaluate(
     selection = select_rows(corpus, split, predictors, tokenization)
     max_length = min(candidate.max_length for candidate in predictors)
     encoded = EncodedRows.from_table(selection.table, predictor.vocabulary, tokenization, max_length)
-    # Drawn for every row, so that excluding one does not move the positions in the others.
-    positions = None if all_positions else encoded.draw_positions(draws, seed)
+    # Positions are drawn in excluded files too, so that excluding one does not move those in the others.
+    is_drawn = selection.is_selected | ~np.isin(selection.row_files, selection.file_indices)
+    files = FileRows.from_table(selection.table, encoded.rows.lengths * is_drawn)
+    positions = None if all_positions else files.draw_positions(draws, seed)
     accumulator = ResultAccumulator(
         predictor.vocabulary, _find_most_frequent_token(corpus, predictor.vocabulary, tokenization)
     )
     comparison = None
     if other is not None:
         comparison = PairedComparison(other, selection.table, encoded, max_length, match_context)
-    for targets in _iter_target_chunks(encoded, selection.row_indices, positions):
+    chunks = files.split_into_chunks(selection.file_indices, _CHUNK_ROW_COUNT)
+    for file_indices in tqdm(chunks, desc="Evaluating", delay=2, leave=False, disable=None):
+        targets = files.select_targets(file_indices, positions)
         start_time = time.perf_counter()
         predictions = predict_masked_tokens(predictor, encoded, targets, match_context)
         if comparison:
@@ -122,8 +127,9 @@ def evaluate(
         tokenization=tokenization,
         match_context=match_context,
         max_length=max_length,
-        truncated_count=int(encoded.truncated[selection.row_indices].sum()),
-        excluded_count=len(selection.table) - len(selection.row_indices),
+        truncated_count=len(np.unique(selection.row_files[encoded.truncated & selection.is_selected])),
+        excluded_count=len(files) - len(selection.file_indices),
+        has_training_record=selection.has_training_record,
         comparison=comparison.summarize() if comparison else None,
         **accumulator.summarize(tokenization, by_token=all_positions),
     )
@@ -152,19 +158,16 @@ def _choose_tokenization(
     return requested or ("lexeme" if has_subword_model or is_lexeme_run else "class")
 
 
-def _iter_target_chunks(
-    encoded: EncodedRows, row_indices: np.ndarray, positions: np.ndarray | None
-) -> Iterator[Targets]:
-    starts = range(0, len(row_indices), _CHUNK_ROW_COUNT)
-    for start in tqdm(starts, desc="Evaluating", delay=2, leave=False, disable=None):
-        yield encoded.select_targets(row_indices[start : start + _CHUNK_ROW_COUNT], positions)
-
-
 def _find_most_frequent_token(corpus: Corpus, vocabulary: Vocabulary, tokenization: Tokenization) -> int:
-    """Return the most frequent known token in a sample of the first non-empty split."""
+    """Return the most frequent known token in a sample of the first non-empty split. Files weigh equally."""
     table = corpus.get_table(corpus.get_nonempty_split_names()[0])[:_BASELINE_SAMPLE_SIZE]
-    ids = encode_rows(table, vocabulary, use_lexemes=tokenization == "lexeme").ids
-    counts = np.bincount(ids[ids < len(vocabulary)], minlength=len(vocabulary))
+    rows, row_files = (
+        encode_rows(table, vocabulary, use_lexemes=tokenization == "lexeme"),
+        get_file_indices(table),
+    )
+    weights = np.repeat(1 / np.bincount(row_files, rows.lengths)[row_files], rows.lengths)
+    is_known = rows.ids < len(vocabulary)
+    counts = np.bincount(rows.ids[is_known], weights[is_known], len(vocabulary))
     if tokenization == "lexeme":
         counts[vocabulary.placeholder_ids] = 0
     return max(vocabulary.token_to_id.values(), key=lambda token_id: counts[token_id])

@@ -17,11 +17,11 @@ MISS_RANK = np.iinfo(np.int32).max
 
 
 class Targets(NamedTuple):
-    """Positions to mask, one at a time, ordered by row."""
+    """Positions to mask, one at a time, ordered by program."""
 
     row_indices: np.ndarray
     positions: np.ndarray  # within the row
-    counts: np.ndarray  # for each distinct row
+    counts: np.ndarray  # for each program
     is_exhaustive: bool
 
 

@@ -1,7 +1,7 @@
 """The result of an evaluation, accumulated chunk by chunk."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from hf_codenet.evaluation.statistics import (
     CALIBRATION_BIN_COUNT,
     compute_accuracy_intervals,
     compute_calibration_residuals,
+    compute_position_weights,
     compute_sequence_accuracies,
     compute_sequence_means,
 )
@@ -63,6 +64,8 @@ class EvaluationResult:
     max_length: int
     truncated_count: int
     excluded_count: int
+    # False if training programs could not be excluded; `None` for a split from which none are excluded.
+    has_training_record: bool | None = field(compare=False)
     top1: float
     top1_low: float
     top1_high: float
@@ -89,6 +92,7 @@ class EvaluationResult:
             "max_length": self.max_length,
             "cut": self.truncated_count,
             "excluded": self.excluded_count,
+            "has_training_record": self.has_training_record,
             "top1": self.top1,
             "top1_low": self.top1_low,
             "top1_high": self.top1_high,
@@ -116,7 +120,7 @@ class ResultAccumulator:
         self._baseline_sum = self._class_accuracy_sum = 0.0
         self._calibration_residuals = np.zeros(CALIBRATION_BIN_COUNT)
         self._label_counts = np.zeros(len(vocabulary), int)
-        self._correct_counts = np.zeros(len(vocabulary), int)
+        self._label_weights, self._correct_weights = np.zeros((2, len(vocabulary)))
         self._confusion_counts: Counter[tuple[int, int]] = Counter()
         self._program_count = 0
 
@@ -134,7 +138,9 @@ class ResultAccumulator:
             predictions.confidences, is_predicted, counts
         )
         self._label_counts += np.bincount(labels, minlength=len(self._vocabulary))
-        self._correct_counts += np.bincount(labels[is_correct], minlength=len(self._vocabulary))
+        weights = compute_position_weights(counts)
+        np.add.at(self._label_weights, labels, weights)
+        np.add.at(self._correct_weights, labels, weights * is_correct)
         self._confusion_counts.update(
             zip(labels[~is_predicted].tolist(), predictions.predicted_ids[~is_predicted].tolist())
         )
@@ -164,15 +170,18 @@ class ResultAccumulator:
         }
 
     def _tabulate(self, row_names: list[str]) -> AccuracyTable:
-        label_counts: Counter[str] = Counter()
-        correct_counts: Counter[str] = Counter()
-        for name, label_count, correct_count in zip(row_names, self._label_counts, self._correct_counts):
-            label_counts[name] += int(label_count)
-            correct_counts[name] += int(correct_count)
+        names, name_indices = np.unique(row_names, return_inverse=True)
+        counts, label_weights, correct_weights = (
+            np.bincount(name_indices, values)
+            for values in (self._label_counts, self._label_weights, self._correct_weights)
+        )
         return {
-            name: {"count": n, "top1": correct_counts[name] / n}
-            for name, n in label_counts.most_common()
-            if n
+            str(names[index]): {
+                "count": int(counts[index]),
+                "top1": float(correct_weights[index] / label_weights[index]),
+            }
+            for index in np.argsort(-counts, kind="stable")
+            if counts[index]
         }
 
     def _get_display_name(self, token_id: int) -> str:

@@ -14,6 +14,11 @@ def compute_sequence_means(values: np.ndarray, counts: np.ndarray) -> np.ndarray
     return np.add.reduceat(values, counts.cumsum() - counts, dtype=np.float64) / counts
 
 
+def compute_position_weights(counts: np.ndarray) -> np.ndarray:
+    """Return weights that sum to 1 over each run of `counts` consecutive positions."""
+    return np.repeat(1 / counts, counts)
+
+
 def compute_sequence_accuracies(ranks: np.ndarray, counts: np.ndarray) -> dict[int, np.ndarray]:
     """Return each sequence's top-k accuracy, for each k. `ranks` count from 0."""
     return {k: compute_sequence_means(ranks < k, counts) for k in TOP_KS}
@@ -49,5 +54,6 @@ def compute_calibration_residuals(
     bins = np.clip(np.nan_to_num(confidences * CALIBRATION_BIN_COUNT), 0, CALIBRATION_BIN_COUNT - 1).astype(
         int
     )
-    weights = np.repeat(1 / counts, counts)
-    return np.bincount(bins, weights * (is_correct - confidences), CALIBRATION_BIN_COUNT)
+    return np.bincount(
+        bins, compute_position_weights(counts) * (is_correct - confidences), CALIBRATION_BIN_COUNT
+    )

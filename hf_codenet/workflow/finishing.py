@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -85,10 +85,10 @@ def evaluate_test_split(directory: Path, corpus: Corpus, tokenization: Tokenizat
 def _describe_provenance(manifest: RunManifest) -> dict[str, Any]:
     info = manifest.corpus_info
     data = {
-        **manifest.dataset_metadata.to_dict(),
+        **asdict(manifest.dataset_metadata),
         "origin": info.origin,
         "sha256": info.sha256,
-        "programs": info.row_counts,
+        "programs": info.program_counts,
     }
     return {"data": data, "license": manifest.output_options.license}
 

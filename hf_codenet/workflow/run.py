@@ -10,19 +10,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 
 from hf_codenet.constants import METRICS_NAME, TRAINING_HASHES_NAME, StrPath
 from hf_codenet.corpus.dataset import IN_MEMORY_SOURCE, Corpus
 from hf_codenet.corpus.documents import ReaderOptions
 from hf_codenet.corpus.loading import DEFAULT_SOURCE, CorpusLoader, DataSource
-from hf_codenet.corpus.training_record import (
-    RunManifest,
-    compute_training_hashes,
-    load_training_hashes,
-    save_training_hashes,
-)
+from hf_codenet.corpus.training_record import RunManifest, get_training_split_names, write_training_record
 from hf_codenet.errors import TrainingInterrupted, UserError
 from hf_codenet.files import read_json
 from hf_codenet.hardware import is_under_launcher
@@ -201,6 +195,7 @@ def _build_manifest(plan: RunPlan, corpus: Corpus) -> RunManifest:
     metadata = manifest.dataset_metadata
     return replace(
         manifest,
+        corpus_info=replace(manifest.corpus_info, program_counts=corpus.report.program_counts),
         dataset_metadata=replace(
             metadata,
             name=request.data_name or metadata.name,
@@ -289,10 +284,6 @@ def _train_and_finish(
 
 
 def _record_training_programs(plan: RunPlan, corpus: Corpus) -> None:
-    if (plan.output_directory / TRAINING_HASHES_NAME).is_file():
-        return
-    hashes = compute_training_hashes(corpus, plan.config)
-    base_hashes = load_training_hashes(plan.base_model_directory) if plan.base_model_directory else None
-    save_training_hashes(
-        plan.output_directory, hashes if base_hashes is None else np.concatenate([hashes, base_hashes])
-    )
+    if not (plan.output_directory / TRAINING_HASHES_NAME).is_file():
+        split_names = get_training_split_names(plan.config)
+        write_training_record(plan.output_directory, corpus, split_names, plan.base_model_directory)
