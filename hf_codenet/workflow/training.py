@@ -13,7 +13,6 @@ from hf_codenet.configuration import TrainingConfig
 from hf_codenet.constants import IGNORE_INDEX
 from hf_codenet.corpus.dataset import Corpus
 from hf_codenet.corpus.encoding import count_tokens, encode_rows, join_rows
-from hf_codenet.corpus.format1 import split_into_format1_windows
 from hf_codenet.corpus.training_record import RunManifest, get_training_split_names
 from hf_codenet.errors import UserError
 from hf_codenet.evaluation.metric import compute_metrics, preprocess_logits_for_metrics
@@ -130,9 +129,7 @@ def _build_vocabulary(table: pa.Table, config: TrainingConfig, base: Vocabulary 
 def _build_sampler(table: pa.Table, vocabulary: Vocabulary, manifest: RunManifest) -> StepBatchSampler:
     config = manifest.config
     is_lexeme = config.tokenization == "lexeme"
-    rows = encode_rows(table, vocabulary, use_lexemes=is_lexeme)
-    if manifest.use_format1_splits:
-        rows = split_into_format1_windows(rows, config.max_position_embeddings)
+    rows = manifest.convert_training_rows(encode_rows(table, vocabulary, use_lexemes=is_lexeme))
     return StepBatchSampler(
         join_rows(table, rows)[0] if is_lexeme else rows,
         max_length=config.max_position_embeddings,
