@@ -208,6 +208,7 @@ def test_csv_row_with_extra_fields_is_skipped(tmp_path, caplog):
         ("a.jsonl.zst", pa.compress(JSON_LINES.encode(), "zstd", asbytes=True)[:-20], "truncated"),
         ("a.parquet", FRAME.to_parquet()[:-20], "truncated"),
         ("a.csv", "code,problem\n", "no rows"),
+        ("a.csv", "Report\n" + FRAME.to_csv(), "no column 'code'; its columns are Report"),
     ],
     ids=lambda value: value[:11] if isinstance(value, str) else "bytes",
 )

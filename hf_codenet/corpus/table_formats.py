@@ -163,7 +163,7 @@ def _iter_csv_records(
     try:
         header = next(reader)
         for fields in reader:
-            if any(fields[len(header) :]):
+            if any(fields[len(header) :]) and has_column(delimiter):  # otherwise the header is the fault
                 yield InvalidRow("more fields than the header; quote a field that contains the delimiter")
             elif any(field.strip() for field in fields):
                 # In reverse, so that the first of two columns with the same name is used.
