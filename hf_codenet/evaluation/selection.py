@@ -26,7 +26,7 @@ from hf_codenet.modeling.predictor import MaskedLMPredictor
 logger = logging.getLogger(__name__)
 
 # Split token files and the notebook's selection are published benchmarks, which lose only exact duplicates.
-_BENCHMARK_ROW_NAME = r"(?i)\.toks:\d+$|^p\d{5}/s\d+\.c$"
+_BENCHMARK_ROW_NAME = r"(?i)\.toks:\d+$|(^|:)p\d{5}/s\d+\.c$"
 
 
 @dataclass(frozen=True)
