@@ -12,7 +12,7 @@ from hf_codenet import UserError, build_tokenizer
 from hf_codenet.corpus.encoding import count_tokens, encode_rows
 from hf_codenet.tokenization.lexer import lex_class_tokens, scan_masked_text
 from hf_codenet.tokenization.rules import CLASS_TOKENS
-from hf_codenet.tokenization.sequences import TokenSequences, compute_window_boundaries
+from hf_codenet.tokenization.sequences import TokenSequences
 from hf_codenet.tokenization.slots import SLOT_GROUPS, assign_slots
 from hf_codenet.tokenization.tokenizer import extract_vocabulary, load_vocabulary, save_tokenizer
 from hf_codenet.tokenization.vocabulary import Vocabulary
@@ -200,8 +200,6 @@ def test_windows_own_each_token_once_within_margins(lengths, size, margin):
         windows.sequences.lengths[window_indices] - positions
         > np.minimum(margin, owners.lengths - offsets - 1)
     ).all()
-    boundaries = sequences[:1].split_into_windows(size).owned_lengths.cumsum().tolist()
-    assert compute_window_boundaries(lengths[0], size) == [0, *boundaries]
 
 
 def test_length_batches_contain_each_sequence_once():

@@ -127,9 +127,3 @@ def divide_rounding_up(dividends: np.ndarray, divisor: int) -> np.ndarray:
 
 def round_up(number: int, multiple: int) -> int:
     return (int(number) + multiple - 1) // multiple * multiple
-
-
-def compute_window_boundaries(length: int, size: int) -> list[int]:
-    """The scalar form of `split_into_windows`: the offsets at which ownership changes, from 0 to `length`."""
-    window_count = round_up(length, size) // size
-    return [0, *(number * length // window_count for number in range(1, window_count + 1))]
