@@ -19,7 +19,8 @@ def select_submissions(directory):
         selector.add_submission(row["problem"], f"s{index:09}", row["code"].encode(), row["code_size"])
     splits = {"train": [], "test": []}
     for document in selector.iter_selected_submissions():
-        splits[document.split].append({"code": document.text, "problem": document.group})
+        row = {"name": document.name, "group": document.group, "text": document.text}
+        splits[document.location.label].append(row)
     return DatasetDict({name: Dataset.from_list(rows) for name, rows in splits.items()})
 
 

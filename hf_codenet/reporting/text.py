@@ -44,6 +44,8 @@ def format_evaluation(result: Mapping[str, Any]) -> str:
     templates.append("  expected calibration error {calibration_error:.2%}")
     if result.get("excluded"):
         templates.append("  excluded {excluded:,} programs that were in the training data or have no lexemes")
+    if result.get("has_training_record") is False:
+        templates.append("  the training record is missing, so this figure can include training programs")
     lines = [template.format(**result) for template in templates]
     for heading, key in (("kind", "by_kind"), ("token", "by_token")):
         if rows := list(result.get(key, {}).items())[:_MAX_TABLE_ROWS]:

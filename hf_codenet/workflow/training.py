@@ -15,6 +15,7 @@ from hf_codenet.corpus.dataset import Corpus
 from hf_codenet.corpus.encoding import count_tokens, encode_rows, join_rows
 from hf_codenet.corpus.training_record import RunManifest, get_training_split_names
 from hf_codenet.errors import UserError
+from hf_codenet.evaluation.file_rows import FileRows
 from hf_codenet.evaluation.metric import compute_metrics, preprocess_logits_for_metrics
 from hf_codenet.evaluation.predictions import EncodedRows
 from hf_codenet.modeling.building import build_model, resize_vocabulary
@@ -31,7 +32,7 @@ from hf_codenet.workflow.run_trainer import RunTrainer
 
 _EDIT_LOOKAHEAD = 24
 _MAX_VALIDATION_MASKS = 4_000
-_MAX_VALIDATION_MASKS_PER_ROW = 32
+_MAX_VALIDATION_MASKS_PER_FILE = 32
 
 
 def build_trainer(
@@ -159,16 +160,16 @@ def _build_validation_examples(
 ) -> list[dict[str, np.ndarray]]:
     """Return examples with one mask each, as in the test protocol, sorted by length."""
     max_length = config.max_position_embeddings
-    encoded = EncodedRows.from_table(
-        corpus.get_table("validation"), vocabulary, config.tokenization, max_length
-    )
+    table = corpus.get_table("validation")
+    encoded = EncodedRows.from_table(table, vocabulary, config.tokenization, max_length)
+    files = FileRows.from_table(table, encoded.rows.lengths)
     mask_count = _MAX_VALIDATION_MASKS
     if config.num_hidden_layers > 1:  # each mask costs a pass, which would dominate a short run
         mask_count = min(mask_count, max(step_count * config.batch_size // 20, 1))
-    row_count = min(len(encoded.rows), mask_count)
-    row_indices = np.arange(row_count) * len(encoded.rows) // row_count
-    positions = encoded.draw_positions(mask_count // row_count, seed=0)[:, :_MAX_VALIDATION_MASKS_PER_ROW]
-    windows, mask_positions = encoded.get_windows(encoded.select_targets(row_indices, positions), max_length)
+    file_count = min(len(files), mask_count)
+    file_indices = np.arange(file_count) * len(files) // file_count
+    positions = files.draw_positions(mask_count // file_count, seed=0)[:, :_MAX_VALIDATION_MASKS_PER_FILE]
+    windows, mask_positions = encoded.get_windows(files.select_targets(file_indices, positions), max_length)
 
     examples = []
     for start, length, position in zip(windows.start_offsets, windows.lengths, mask_positions):
