@@ -24,7 +24,6 @@ TRAINING_REQUIREMENTS = [
     "accelerate>=1.12",
     "datasets>=4.8",
     "evaluate>=0.4.6",
-    "fsspec>=2024.6",
     "matplotlib>=3.9",
     "onnx>=1.19",
     "onnxscript>=0.6",
