@@ -18,13 +18,11 @@ BASELINE_OPTIONS = {
     "feed_forward": 384,
     "max_length": 256,
     "batch_size": 16,
-    "init": "matching",
     "learning_rate": 0.003,
     "eval_steps": 1_000_000,  # only at the end
 }
 VARIANT_OPTIONS = {
     "baseline": {},
-    "no-matching-heads": {"init": "local"},
     "one-slot-group": {},
     "512-positions": {"max_length": 512, "batch_size": 8},
 }

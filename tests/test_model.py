@@ -129,10 +129,17 @@ def test_local_initialization_points_heads_at_neighbors(sample_sources):
     assert weights[6:].max() < 2 / weights.shape[1]  # the other heads start uniform
 
 
-def test_matching_initialization_attends_to_equal_tokens(sample_sources):
-    input_ids, weights = compute_initial_attention("lexeme", sample_sources, init="matching")
-    is_equal = input_ids[:, None] == input_ids
-    assert weights[-1][is_equal].mean() > 4 * weights[-1][~is_equal].mean()
+@pytest.mark.parametrize(
+    ("overrides", "expected_message"),
+    [
+        ({"init": "matching"}, "must be one of local, notebook, bert"),
+        ({"initialization": "bert"}, "unknown settings: initialization"),
+        ({"muon_learning_rate": 0.1}, "unknown settings: muon_learning_rate"),
+    ],
+)
+def test_retired_and_undocumented_settings_are_rejected(overrides, expected_message):
+    with pytest.raises(UserError, match=expected_message):
+        build_model(build_tokenizer("int x;"), **overrides)
 
 
 def test_build_model_applies_preset_and_overrides():

@@ -450,3 +450,14 @@ def test_continuing_converts_between_tokenizations(
     assert vocabulary.tokenization == "lexeme"
     with pytest.raises(UserError, match="has only class tokens"):
         train(tmp_path / "classes", tmp_path / "c", preset="lexeme")
+
+
+def test_stored_run_with_retired_initialization_resumes(send_signal_at_step, tmp_path):
+    send_signal_at_step(11)
+    with pytest.raises(TrainingInterrupted):
+        train("sample", tmp_path, **SHORT_RUN_OPTIONS)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    manifest["settings"]["init"] = "matching"
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    metrics = train(output_dir=tmp_path, resume=True)
+    assert (metrics["settings"]["init"], metrics["training"]["steps"]) == ("matching", 12)

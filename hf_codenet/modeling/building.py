@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from transformers import BertConfig, BertForMaskedLM, PreTrainedTokenizerBase
 
-from hf_codenet.configuration import BERT_CONFIG_KEYS, TrainingConfig, get_preset
+from hf_codenet.configuration import BERT_CONFIG_KEYS, BERT_DROPOUT_KEYS, TrainingConfig, get_preset
 from hf_codenet.modeling.initialization import initialize_weights
 from hf_codenet.tokenization.rules import CLASS_TOKENS
 from hf_codenet.tokenization.tokenizer import extract_vocabulary
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
-_DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 _VOCABULARY_WEIGHT_PREFIXES = ("cls.predictions.decoder", "cls.predictions.bias", "bert.embeddings.word")
 _NEW_LEXEME_NOISE = 0.5  # relative to the standard deviation of the embeddings
 
@@ -34,14 +33,18 @@ def build_model(
     Raises:
         UserError: If the preset or a setting is unknown or invalid.
     """
-    config = get_preset(preset).with_overrides(**overrides)
-    vocabulary = extract_vocabulary(tokenizer)
+    return build_model_from_config(
+        extract_vocabulary(tokenizer), get_preset(preset).with_overrides(**overrides)
+    )
+
+
+def build_model_from_config(vocabulary: Vocabulary, config: TrainingConfig) -> BertForMaskedLM:
     bert_config = BertConfig(
         architectures=["BertForMaskedLM"],
         vocab_size=len(vocabulary),
         pad_token_id=vocabulary.pad_token_id,
         layer_norm_eps=1e-6,
-        **{key: getattr(config, key) for key in (*BERT_CONFIG_KEYS, *_DROPOUT_KEYS)},
+        **{key: getattr(config, key) for key in (*BERT_CONFIG_KEYS, *BERT_DROPOUT_KEYS)},
     )
     model = BertForMaskedLM(bert_config)
     initialize_weights(model, config.initialization)
@@ -58,7 +61,7 @@ def resize_vocabulary(
     """Return a copy of `base_model` for `vocabulary`, in which each known token keeps its weights."""
     bert_config = copy.deepcopy(base_model.config)
     bert_config.update({"vocab_size": len(vocabulary), "pad_token_id": vocabulary.pad_token_id})
-    bert_config.update({key: getattr(config, key) for key in _DROPOUT_KEYS})
+    bert_config.update({key: getattr(config, key) for key in BERT_DROPOUT_KEYS})
 
     # A new token starts as the base model read it: a lexeme as its class token, and any other as [UNK].
     source_ids = [base_vocabulary.pad_token_id, base_vocabulary.unk_token_id]

@@ -9,7 +9,6 @@ from transformers import BertForMaskedLM
 _EMBEDDING_SCALE = 0.1
 _LOCAL_HEAD_FRACTION = 0.75
 _QUERY_KEY_INIT_SCALE = 0.8  # enough to prefer one neighbour, but not to saturate the softmax
-_MATCHING_INIT_SCALE = 0.7
 
 
 @torch.no_grad()
@@ -17,10 +16,8 @@ def initialize_weights(model: BertForMaskedLM, scheme: str) -> None:
     """Overwrite BERT's own initialization, unless `scheme` is `bert`."""
     if scheme == "notebook":
         _initialize_as_notebook(model)
-    elif scheme in ("local", "matching"):
+    elif scheme != "bert":  # `local`, or the retired `matching` of a stored run
         _initialize_local_heads(model)
-    if scheme == "matching":
-        _initialize_matching_heads(model)
 
 
 def _compute_sinusoids(length: int, frequencies: Tensor) -> Tensor:
@@ -71,14 +68,3 @@ def _initialize_local_heads(model: BertForMaskedLM) -> None:
                 row, column = head * head_size + 2 * pair_index, 2 * frequency_index
                 query[row : row + 2, column : column + 2] = rotation * _QUERY_KEY_INIT_SCALE
                 key[row : row + 2, column : column + 2] = torch.eye(2) * _QUERY_KEY_INIT_SCALE
-
-
-def _initialize_matching_heads(model: BertForMaskedLM) -> None:
-    """Make each layer's last head attend to equal tokens, which is how a model tracks a name's other uses."""
-    config = model.config
-    head_size = config.hidden_size // config.num_attention_heads
-    word_size = config.hidden_size - 2 * (config.hidden_size // 4)
-    for layer in model.bert.encoder.layer:
-        projection = nn.init.orthogonal_(torch.empty(head_size, word_size), gain=_MATCHING_INIT_SCALE)
-        layer.attention.self.query.weight[-head_size:, -word_size:] = projection
-        layer.attention.self.key.weight[-head_size:, -word_size:] = projection

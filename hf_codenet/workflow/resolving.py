@@ -171,7 +171,7 @@ def _resolve_config(
     if base_model_directory is None:
         if preset == "continue":
             raise UserError("`preset` continue needs `from_model`")
-        return config.with_overrides(**overrides)
+        return config.with_overrides(**TrainingConfig.to_keys(overrides))
 
     inherited = _resolve_architecture(base_model_directory, overrides)
     if preset == "continue":
@@ -180,7 +180,7 @@ def _resolve_config(
             config = LEXEME_CONTINUE_PRESET
         elif inherited["num_hidden_layers"] == 1 and overrides.get("tokenization") != "lexeme":
             inherited["objective"] = "every-token"  # it learns far more from a small corpus
-    return config.with_overrides(**inherited | overrides)
+    return config.with_overrides(**TrainingConfig.to_keys(inherited | overrides))
 
 
 def _resolve_architecture(base_model_directory: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:

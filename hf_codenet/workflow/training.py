@@ -18,7 +18,7 @@ from hf_codenet.corpus.training_record import RunManifest, get_training_split_na
 from hf_codenet.errors import UserError
 from hf_codenet.evaluation.metric import compute_metrics, preprocess_logits_for_metrics
 from hf_codenet.evaluation.predictions import EncodedRows
-from hf_codenet.modeling.building import build_model, resize_vocabulary
+from hf_codenet.modeling.building import build_model_from_config, resize_vocabulary
 from hf_codenet.modeling.growth import grow_model
 from hf_codenet.modeling.persistence import load_weights
 from hf_codenet.tokenization.tokenizer import convert_to_tokenizer, load_vocabulary
@@ -100,7 +100,7 @@ def _build_model_and_tokenizer(
         model = grow_model(model, config)
         model.bert.embeddings.position_embeddings.requires_grad_(not config.freeze_positions)
     else:
-        model = build_model(tokenizer, **config.to_dict())
+        model = build_model_from_config(vocabulary, config)
     # The loss depends on neither of these. Checkpoints list only the other parameters' optimizer state.
     model.cls.predictions.bias.requires_grad_(config.tie_word_embeddings)
     for layer in model.bert.encoder.layer:
