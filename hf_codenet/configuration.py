@@ -19,6 +19,8 @@ BERT_CONFIG_KEYS = (
     "tie_word_embeddings",
 )
 BERT_DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+# The settings that only class tokens use.
+CLASS_MASKING_KEYS = ("mask_share", "random_share")
 
 
 def _define_setting(
@@ -128,10 +130,10 @@ class TrainingConfig(_ValidatedConfig):
         0.15, "fraction of tokens selected for masking", 0, 1, key="mask_rate"
     )
     mask_replace_prob: float = _define_setting(
-        0.8, "fraction of selected tokens replaced by [mask]", 0, 1, key="mask_share"
+        0.8, "fraction of selected class tokens replaced by [mask]", 0, 1, key="mask_share"
     )
     random_replace_prob: float = _define_setting(
-        0.1, "fraction of selected tokens replaced by a random token", 0, 1, key="random_share"
+        0.1, "fraction of selected class tokens replaced at random", 0, 1, key="random_share"
     )
     mutation_probability: float = _define_setting(0.02, "mean fraction of lexemes mutated", 0, 0.1)
     edit_fraction: float = _define_setting(

@@ -7,7 +7,10 @@ import re
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import yaml
+
 TOKEN = "hf_fake_token"
+LICENSE_IDS = ("apache-2.0", "mit", "bsd-3-clause", "gpl-3.0", "cc-by-4.0", "other")  # some of the Hub's
 
 
 class FakeHub:
@@ -17,6 +20,14 @@ class FakeHub:
     def reset(self):
         self.repos, self.blobs, self.commits = {}, {}, []
         self.faults = {}  # from a part of a path to a status code, or to "drop"
+
+
+def find_metadata_errors(card):
+    front_matter = re.match(r"\s*---\n(.*?)\n---\n", card, re.DOTALL)
+    metadata = (yaml.safe_load(front_matter[1]) if front_matter else None) or {}
+    if metadata.get("license") in (None, *LICENSE_IDS):
+        return []
+    return [{"message": f'"license" must be one of [{", ".join(LICENSE_IDS)}]'}]
 
 
 def list_entries(files):
@@ -55,7 +66,8 @@ def build_handler(hub):
             if path == "/api/whoami-v2":
                 return self.send_json_response({"name": "me"}, 200 if is_authorized else 401)
             if path == "/api/validate-yaml":
-                return self.send_json_response({})
+                errors = find_metadata_errors(json.loads(body)["content"])
+                return self.send_json_response({"errors": errors}, 400 if errors else 200)
             if path.startswith("/blobs/"):
                 hub.blobs[path.removeprefix("/blobs/")] = body
                 return self.send_json_response({})

@@ -1,12 +1,14 @@
 import json
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
 from transformers import pipeline
 
-from hf_codenet import train
+from hf_codenet import UserError, pretrained_path, push, train
 from hf_codenet.publishing.model_card import render_model_card
 from tests.helpers import (
     TINY_MODEL_OPTIONS,
@@ -175,5 +177,46 @@ def test_user_text_stays_text_in_card(one_layer_model_directory):
     metrics = json.loads((one_layer_model_directory / "metrics.json").read_text())
     metrics["data"]["name"] = metrics["license"] = text = 'x"}\n---\n<script>[a](b) {{ 1 }}'
     card = ModelCard(render_model_card(metrics))
-    assert card.data.eval_results[0].dataset_name == card.data.license == text
+    assert (card.data.eval_results[0].dataset_name, card.data.license) == (text, "other")
     assert "<script>" not in card.text and "[a](b)" not in card.text
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("Apache-2.0", "apache-2.0"), ("Apache 2.0", "apache-2.0"), ("MIT", "mit"), ("GPL-3.0-only", "gpl-3.0")],
+)
+def test_license_is_normalized_for_hub(name, expected, hub, one_layer_model_directory, tmp_path):
+    directory = shutil.copytree(one_layer_model_directory, tmp_path / "run")
+    assert train(output_dir=directory, resume=True, license=name)["license"] == expected
+    push("me/tiny", directory)
+    assert ModelCard(hub.repos["me/tiny"]["files"]["README.md"].decode()).data.license == expected
+
+
+def test_unknown_license_is_refused_before_training(tmp_path):
+    with pytest.raises(UserError, match=r"`license` \('Apache2'\).*apache-2.0"):
+        train("sample", tmp_path / "run", license="Apache2")
+    assert not (tmp_path / "run").exists()
+
+
+def test_card_gives_vocabulary_size_and_only_effective_settings(
+    one_layer_model_directory, two_layer_model_directory, lexeme_model_directory
+):
+    conditional_keys = {"mask_rate", "mask_share", "random_share", "edit_fraction", "init", "muon_rate"}
+    for directory, expected_keys in [
+        (one_layer_model_directory, {"init", "muon_rate"}),
+        (two_layer_model_directory, conditional_keys - {"edit_fraction"}),
+        (lexeme_model_directory, conditional_keys - {"mask_share", "random_share"}),
+    ]:
+        card = Path(directory, "README.md").read_text()
+        settings = dict(re.findall(r"^\| `(\w+)` \| (\S+) \|$", card, re.MULTILINE))
+        assert (
+            int(settings["vocab_size"])
+            == json.loads(Path(directory, "config.json").read_text())["vocab_size"]
+        )
+        assert settings.keys() & conditional_keys == expected_keys
+
+
+def test_shipped_card_is_current_and_omits_initialization():
+    card = Path(pretrained_path(), "README.md").read_text()
+    assert card == render_model_card(json.loads(Path(pretrained_path(), "metrics.json").read_text()))
+    assert "`init`" not in card  # the model was continued

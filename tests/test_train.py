@@ -461,3 +461,37 @@ def test_stored_run_with_retired_initialization_resumes(send_signal_at_step, tmp
     (tmp_path / "run.json").write_text(json.dumps(manifest))
     metrics = train(output_dir=tmp_path, resume=True)
     assert (metrics["settings"]["init"], metrics["training"]["steps"]) == ("matching", 12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tokenization": "lexeme", "mask_share": 0.8},
+        {"preset": "lexeme", "random_share": 0.1},
+        {"preset": "best", "tokenization": "lexeme", "random_share": 0},
+    ],
+)
+def test_class_masking_settings_are_refused_for_lexemes(options, tmp_path):
+    with pytest.raises(UserError, match=r"_share` .* applies only to class tokens"):
+        train("sample", tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_class_masking_settings_work_when_lexeme_model_becomes_class_model(lexeme_model_directory, tmp_path):
+    prepare("sample", tmp_path / "classes")
+    options = {"from_model": lexeme_model_directory, "mask_share": 0.5, "max_steps": 1, "test": False}
+    for name, data, extra in [("a", "sample", {"tokenization": "class"}), ("b", tmp_path / "classes", {})]:
+        settings = train(data, tmp_path / name, **options, **extra)["settings"]
+        assert (settings["tokenization"], settings["mask_share"]) == ("class", 0.5)
+
+
+def test_stored_lexeme_run_keeps_masking_settings_and_license(lexeme_model_directory, tmp_path):
+    directory = shutil.copytree(lexeme_model_directory, tmp_path / "run")
+    (directory / "metrics.json").unlink()
+    manifest = json.loads((directory / "run.json").read_text())
+    manifest["settings"]["mask_share"], manifest["output"]["license"] = 0.5, "Internal use"
+    (directory / "run.json").write_text(json.dumps(manifest))
+    metrics = train(output_dir=directory, resume=True, mask_share=0.5, license="Internal use", test=False)
+    assert (
+        metrics["license"] == "Internal use" and 'license: "other"' in (directory / "README.md").read_text()
+    )

@@ -1,5 +1,6 @@
 """The model card, rendered from one template and a run's own metrics."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,10 +8,12 @@ from typing import Any
 
 import jinja2
 
+from hf_codenet.configuration import CLASS_MASKING_KEYS
 from hf_codenet.corpus.codenet import MIRROR_REPO_ID
 from hf_codenet.corpus.dataset import CorpusInfo
 from hf_codenet.corpus.training_record import DatasetMetadata
 from hf_codenet.errors import replace_control_characters
+from hf_codenet.publishing.licenses import find_license_id
 
 _MARKUP_CHARACTER = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=//)")
 
@@ -40,7 +43,33 @@ def render_model_card(metrics: Mapping[str, Any]) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"text": _escape_markdown, "percent": "{:.2%}".format, "count": "{:,}".format}
-    return environment.get_template("model_card.md.jinja").render({"license": None, **metrics})
+    license_name = metrics.get("license")
+    return environment.get_template("model_card.md.jinja").render(
+        metrics,
+        license=license_name,
+        license_id=license_name and (find_license_id(license_name) or "other"),
+        effective_settings=_select_effective_settings(metrics),
+    )
+
+
+def _select_effective_settings(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that affected the run, with the vocabulary's size in place of its limit."""
+    settings, training = metrics["settings"], metrics["training"]
+    is_lexeme = settings.get("tokenization") == "lexeme"
+    reached_max_steps = training["steps"] == settings["max_steps"]
+    reached_epochs = training["epochs"] >= round(settings["num_train_epochs"] or math.inf, 2)
+    is_unused = {
+        **dict.fromkeys(CLASS_MASKING_KEYS, is_lexeme or not settings["mask_rate"]),
+        "mask_rate": not settings["mask_rate"],
+        "mutation_probability": not is_lexeme,
+        "edit_fraction": not is_lexeme,
+        "init": metrics["continued"],
+        "muon_rate": settings["optimizer"] != "muon",
+        "max_steps": reached_epochs and not reached_max_steps,
+        "num_train_epochs": reached_max_steps,
+    }
+    effective = {key: value for key, value in settings.items() if not (value is None or is_unused.get(key))}
+    return effective | {"vocab_size": training["vocabulary"]}
 
 
 def _escape_markdown(value: object) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from hf_codenet.configuration import (
     BERT_CONFIG_KEYS,
+    CLASS_MASKING_KEYS,
     LEXEME_CONTINUE_PRESET,
     RuntimeConfig,
     TrainingConfig,
@@ -21,6 +22,7 @@ from hf_codenet.corpus.training_record import OutputOptions, RunManifest
 from hf_codenet.errors import UserError
 from hf_codenet.files import TEMPORARY_PREFIX, expand_path, read_json
 from hf_codenet.modeling.directory import find_model_directory
+from hf_codenet.publishing.licenses import normalize_license
 from hf_codenet.tokenization.tokenizer import load_vocabulary
 from hf_codenet.training.checkpoints import CheckpointStore
 
@@ -54,6 +56,11 @@ class RunPlan:
     runtime_config: RuntimeConfig
     output_options: OutputOptions
     base_model_directory: Path | None
+
+    def validate_masking_options(self) -> None:
+        """Call this once the data has decided a continued model's tokenization."""
+        if not self.saved_manifest:
+            _validate_masking_options(self.config.tokenization, self.request.options)
 
     def for_class_token_data(self) -> "RunPlan":
         """A lexeme model that continues on data without lexemes becomes a class-token model."""
@@ -89,6 +96,8 @@ def resolve_run(request: RunRequest) -> RunPlan:
     base_model_directory = find_model_directory(base_model).resolve() if base_model else None
     if saved:
         _validate_resume_config(saved, request.preset, overrides)
+    else:
+        _validate_masking_options(options.get("tokenization", get_preset(preset).tokenization), options)
     return RunPlan(
         request=request,
         output_directory=output_directory,
@@ -96,8 +105,8 @@ def resolve_run(request: RunRequest) -> RunPlan:
         preset=saved.preset if saved else preset,
         config=saved.config if saved else _resolve_config(preset, base_model_directory, overrides),
         runtime_config=replace(saved_runtime_config, **RuntimeConfig.select_options(options)),
-        output_options=replace(
-            saved.output_options if saved else OutputOptions(), **request.output_overrides
+        output_options=_resolve_output_options(
+            saved.output_options if saved else OutputOptions(), request.output_overrides
         ),
         base_model_directory=base_model_directory,
     )
@@ -150,6 +159,22 @@ def _translate_trainer_options(options: Mapping[str, Any], saved: RuntimeConfig)
     if isinstance(translated.get("report_to"), list):
         translated["report_to"] = ",".join(translated["report_to"]) or "none"
     return translated
+
+
+def _validate_masking_options(tokenization: Tokenization, options: Mapping[str, Any]) -> None:
+    for key in CLASS_MASKING_KEYS:
+        if tokenization == "lexeme" and key in options:
+            raise UserError(
+                f"`{key}` ({options[key]}) applies only to class tokens, but `tokenization` is lexeme; "
+                "a lexeme model has `mask_rate`, `mutation_probability` and `edit_fraction`"
+            )
+
+
+def _resolve_output_options(saved: OutputOptions, overrides: Mapping[str, Any]) -> OutputOptions:
+    options = replace(saved, **overrides)
+    if options.license and options.license != saved.license:  # a stored run can have any text
+        return replace(options, license=normalize_license(options.license))
+    return options
 
 
 def _validate_resume_config(saved: RunManifest, preset: str | None, overrides: Mapping[str, Any]) -> None:

@@ -50,14 +50,7 @@ def build_trainer(
         checkpoints.find_latest_valid_checkpoint() or Path(manifest.base_model_directory)
     )
     model, tokenizer = _build_model_and_tokenizer(table, config, base_model_directory or None)
-    collator = DataCollatorForCodeMLM(
-        tokenizer,
-        mlm_probability=config.mlm_probability,
-        mask_replace_prob=config.mask_replace_prob,
-        random_replace_prob=config.random_replace_prob,
-        mutation_probability=config.mutation_probability,
-        edit_fraction=config.edit_fraction,
-    )
+    collator = _build_collator(tokenizer, config)
     sampler = _build_sampler(table, collator.vocabulary, manifest)
 
     epoch_limit = config.num_train_epochs and math.ceil(config.num_train_epochs * sampler.steps_per_epoch)
@@ -106,6 +99,19 @@ def _build_model_and_tokenizer(
     for layer in model.bert.encoder.layer:
         layer.attention.self.key.bias.requires_grad_(False)
     return model, tokenizer
+
+
+def _build_collator(tokenizer: PreTrainedTokenizerFast, config: TrainingConfig) -> DataCollatorForCodeMLM:
+    if config.tokenization == "lexeme":
+        return DataCollatorForCodeMLM(
+            tokenizer,
+            config.mlm_probability,
+            mutation_probability=config.mutation_probability,
+            edit_fraction=config.edit_fraction,
+        )
+    return DataCollatorForCodeMLM(
+        tokenizer, config.mlm_probability, config.mask_replace_prob, config.random_replace_prob
+    )
 
 
 def _build_vocabulary(table: pa.Table, config: TrainingConfig, base: Vocabulary | None) -> Vocabulary:
