@@ -223,7 +223,9 @@ class RuntimeConfig(_ValidatedConfig):
     )
     save_total_limit: int = _define_setting(2, "checkpoints to keep", 1)
     threads: int | None = _define_setting(None, "CPU threads per process (default: cores / processes)", 1)
-    dataloader_num_workers: int = _define_setting(0, "worker processes that build batches")
+    dataloader_num_workers: int | None = _define_setting(
+        None, "worker processes that build batches (default: on CUDA, the spare cores, up to 8; else 0)"
+    )
     use_cpu: bool = _define_setting(False, "train on the CPU even if there is a GPU")
     torch_compile: bool = _define_setting(False, "compile the forward pass with torch.compile")
     report_to: str = _define_setting("none", "comma-separated trackers, such as tensorboard or wandb")

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import ModelCard
 from transformers import pipeline
 
-from hf_codenet import UserError, pretrained_path, push, train
+from hf_codenet import UserError, pretrained_path, train
 from hf_codenet.publishing.model_card import render_model_card
 from tests.helpers import (
     TINY_MODEL_OPTIONS,
@@ -185,10 +185,10 @@ def test_user_text_stays_text_in_card(one_layer_model_directory):
     ("name", "expected"),
     [("Apache-2.0", "apache-2.0"), ("Apache 2.0", "apache-2.0"), ("MIT", "mit"), ("GPL-3.0-only", "gpl-3.0")],
 )
-def test_license_is_normalized_for_hub(name, expected, hub, one_layer_model_directory, tmp_path):
+def test_license_is_normalized_for_hub(name, expected, hub, run_cli, one_layer_model_directory, tmp_path):
     directory = shutil.copytree(one_layer_model_directory, tmp_path / "run")
     assert train(output_dir=directory, resume=True, license=name)["license"] == expected
-    push("me/tiny", directory)
+    assert run_cli("push", "me/tiny", "--model", directory).status == 0
     assert ModelCard(hub.repos["me/tiny"]["files"]["README.md"].decode()).data.license == expected
 
 

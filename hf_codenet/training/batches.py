@@ -1,18 +1,16 @@
-"""Turn each step's global batch into this process's micro-batches, behind a standard `DataLoader`."""
+"""Turn each step's global batch into this process's micro-batches."""
 
-from collections.abc import Callable, Iterator, Mapping
-from operator import itemgetter
-from typing import Any
+import math
+from collections.abc import Mapping
 
-import datasets
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import Dataset
 from transformers import TrainingArguments
 
 from hf_codenet.constants import IGNORE_INDEX
 from hf_codenet.tokenization.sequences import TokenSequences, round_up
-from hf_codenet.training.collator import DataCollatorForCodeMLM
+from hf_codenet.training.collator import DataCollatorForCodeMLM, resize_rows
 from hf_codenet.training.sampler import StepBatchSampler
 
 # Few distinct shapes, so that each kernel or CUDA graph is built once.
@@ -23,8 +21,9 @@ _MIN_UNCHANGED_TARGETS = 8
 _LENGTH_GROUP_SIZE = 10
 _MAX_LENGTH_GROUPS = 3
 _MIN_USED_FRACTION = 0.75
+_BLOCK_ROW_COUNT = 64  # a run's masks depend on it, so it must not change
 
-MicroBatch = dict[str, torch.Tensor]
+MicroBatch = dict[str, np.ndarray]
 
 
 def gather_targets(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +61,11 @@ def sample_unchanged_targets(
 
 
 class MicroBatchDataset(Dataset[MicroBatch]):
-    """Item `step * gradient_accumulation_steps + i` is this process's micro-batch `i` of that step."""
+    """Item `step * gradient_accumulation_steps + i` is this process's micro-batch `i` of that step.
+
+    A global batch consists of blocks of rows, each with its own generator. The blocks depend only on the
+    batch size, so a process can build just those that it needs.
+    """
 
     def __init__(
         self,
@@ -70,14 +73,19 @@ class MicroBatchDataset(Dataset[MicroBatch]):
         collator: DataCollatorForCodeMLM,
         args: TrainingArguments,
         objective: str,
+        select_targets: bool = True,
     ) -> None:
+        """Without `select_targets`, batches have the collator's own format."""
         self.sampler = sampler
         self._collator = collator
         self._objective = objective
+        self._select_targets = select_targets
         self._accumulation_steps = args.gradient_accumulation_steps
         self._process_index, self._process_count = args.process_index, args.world_size
+        # Class tokens are cheap to mask, and stored runs without edits drew each batch from one generator.
+        self._block_count = math.ceil(sampler.batch_size / _BLOCK_ROW_COUNT) if collator.has_edits else 1
         self._cached_step = -1
-        self._global_batch: dict[str, np.ndarray] = {}
+        self._blocks: dict[int, MicroBatch] = {}
 
     def __len__(self) -> int:
         return self.sampler.window_count  # `Trainer` reports this as the number of examples
@@ -85,91 +93,95 @@ class MicroBatchDataset(Dataset[MicroBatch]):
     def __getitem__(self, index: int) -> MicroBatch:
         step, accumulation_index = divmod(index, self._accumulation_steps)
         if step != self._cached_step:
-            self._cached_step, self._global_batch = step, self._build_global_batch(step)
-        first_row = accumulation_index * self._process_count + self._process_index
-        rows = slice(first_row, None, self._accumulation_steps * self._process_count)
-        return {
-            name: torch.from_numpy(np.ascontiguousarray(array[rows]))
-            for name, array in self._global_batch.items()
-        }
+            self._start_step(step)
+        micro_batch_count = self._accumulation_steps * self._process_count
+        if self._block_count == 1:
+            first_row = accumulation_index * self._process_count + self._process_index
+            batch = _select_rows(self._get_block(0), slice(first_row, None, micro_batch_count))
+        else:
+            micro_batch_index = self._process_index * self._accumulation_steps + accumulation_index
+            batch = self._join_blocks(self._get_row_range(micro_batch_index, micro_batch_count))
 
-    def _build_global_batch(self, step: int) -> dict[str, np.ndarray]:
-        sequences, rng = self.sampler.sample(step)
+        attention_mask = batch["input_ids"] != self._collator.vocabulary.pad_token_id
+        if not self._select_targets:
+            batch["attention_mask"] = attention_mask.astype(np.int64)
+        elif self._objective == "every-token" or not attention_mask.all():
+            # Without padding, attention needs no mask and can use its fastest kernel.
+            batch["attention_mask"] = attention_mask
+        return batch
+
+    def _start_step(self, step: int) -> None:
+        self._cached_step, self._blocks = step, {}
+        self._sequences, rng = self.sampler.sample(step)
+        if self._collator.seed is not None:
+            rng = np.random.default_rng([self._collator.seed, rng.integers(2**62)])
+        self._generators = [rng] if self._block_count == 1 else rng.spawn(self._block_count)
+
+    def _get_row_range(self, part_index: int, part_count: int) -> range:
+        row_count = len(self._sequences)
+        return range(part_index * row_count // part_count, (part_index + 1) * row_count // part_count)
+
+    def _join_blocks(self, rows: range) -> MicroBatch:
+        parts = []
+        for block_index in range(self._block_count):
+            block_rows = self._get_row_range(block_index, self._block_count)
+            if block_rows.start < rows.stop and rows.start < block_rows.stop:
+                offsets = slice(max(rows.start - block_rows.start, 0), rows.stop - block_rows.start)
+                parts.append(_select_rows(self._get_block(block_index), offsets))
+        return _concatenate_batches(parts, self._collator.vocabulary.pad_token_id)
+
+    def _get_block(self, block_index: int) -> MicroBatch:
+        if block_index not in self._blocks:
+            rows = self._get_row_range(block_index, self._block_count)
+            sequences = self._sequences[rows.start : rows.stop]
+            self._blocks[block_index] = self._build_block(sequences, self._generators[block_index])
+        return self._blocks[block_index]
+
+    def _build_block(self, sequences: TokenSequences, rng: np.random.Generator) -> MicroBatch:
         vocabulary, max_length = self._collator.vocabulary, self.sampler.max_length
         multiple = self._collator.pad_to_multiple_of or (
             _LONG_LENGTH_MULTIPLE if max_length > 256 else _LENGTH_MULTIPLE
         )
-        input_ids = np.ascontiguousarray(
-            sequences.pad_to_array(vocabulary.pad_token_id, multiple)[
-                :, : max_length + self.sampler.lookahead
-            ]
-        )
+        padded_ids = sequences.pad_to_array(vocabulary.pad_token_id, multiple)
+        input_ids = np.ascontiguousarray(padded_ids[:, : max_length + self.sampler.lookahead])
         masked_ids, labels = self._collator.mask_tokens(input_ids, rng, max_length, multiple)
-        batch = {"input_ids": masked_ids, "labels": labels}
-        # Without padding, attention needs no mask and can use its fastest kernel.
-        attention_mask = masked_ids != vocabulary.pad_token_id
-        if self._objective == "every-token" or not attention_mask.all():
-            batch["attention_mask"] = attention_mask
+        block = {"input_ids": masked_ids, "labels": labels}
         if self._objective == "every-token":
-            batch["labels"] = np.where(
+            block["labels"] = np.where(
                 self._collator.find_maskable_tokens(input_ids), input_ids, IGNORE_INDEX
             )
-        elif vocabulary.tokenization == "class":
-            batch["target_positions"], batch["target_labels"] = gather_targets(labels)
-        else:
-            batch |= sample_unchanged_targets(masked_ids, labels, rng)
-        return batch
+        elif self._select_targets and vocabulary.tokenization == "class":
+            block["target_positions"], block["target_labels"] = gather_targets(labels)
+        elif self._select_targets:
+            block |= sample_unchanged_targets(masked_ids, labels, rng)
+        return block
 
 
-class _EpochSampler(Sampler[list[int]]):
-    """Yields the item indices of the epoch that contains the current step."""
-
-    def __init__(self, steps_per_epoch: int, accumulation_steps: int, get_step: Callable[[], int]) -> None:
-        self._steps_per_epoch = steps_per_epoch
-        self._item_count = steps_per_epoch * accumulation_steps
-        self._get_step = get_step
-
-    def __len__(self) -> int:
-        return self._item_count
-
-    def __iter__(self) -> Iterator[list[int]]:
-        first_index = self._get_step() // self._steps_per_epoch * self._item_count
-        return ([first_index + offset] for offset in range(self._item_count))
+def _select_rows(batch: MicroBatch, rows: slice) -> MicroBatch:
+    return {name: array[rows] for name, array in batch.items()}
 
 
-def build_dataloader(
-    dataset: MicroBatchDataset, args: TrainingArguments, get_step: Callable[[], int]
-) -> DataLoader[Any]:
-    return DataLoader(
-        dataset,
-        batch_sampler=_EpochSampler(
-            dataset.sampler.steps_per_epoch, args.gradient_accumulation_steps, get_step
-        ),
-        collate_fn=itemgetter(0),
-        num_workers=args.dataloader_num_workers,
-        persistent_workers=args.dataloader_num_workers > 0,
-        generator=torch.Generator(),  # by default each epoch draws from the generator that dropout uses
-    )
+def _concatenate_batches(batches: list[MicroBatch], pad_token_id: int) -> MicroBatch:
+    """Join lexeme batches of different lengths."""
+    if any("target_weights" in batch for batch in batches):
+        batches = [batch if "target_weights" in batch else _select_every_position(batch) for batch in batches]
+    padding_values = {"input_ids": pad_token_id, "labels": IGNORE_INDEX, "target_labels": IGNORE_INDEX}
+    joined = {}
+    for name in batches[0]:
+        length = max(batch[name].shape[1] for batch in batches)
+        joined[name] = np.concatenate(
+            [resize_rows(batch[name], length, padding_values.get(name, 0)) for batch in batches]
+        )
+    return joined
 
 
-def extract_sequences(dataset: Any) -> TokenSequences | None:
-    """Return the `input_ids` of an Arrow data set or a list, unless its rows are computed or have labels."""
-    if isinstance(dataset, datasets.Dataset):
-        columns = set(dataset.column_names)
-        if (
-            dataset.format["type"] == "custom"
-            or "input_ids" not in columns
-            or "labels" in columns
-            or not len(dataset)
-        ):
-            return None
-        batches = (batch["input_ids"].combine_chunks() for batch in dataset.with_format("arrow").iter(10_000))
-        flattened = ((ids.flatten().to_numpy(), ids.value_lengths().to_numpy()) for ids in batches)
-        return TokenSequences.from_batches(flattened, np.int32)
-    if isinstance(dataset, list) and dataset and all(isinstance(row, Mapping) for row in dataset):
-        has_only_inputs = "input_ids" in dataset[0] and "labels" not in dataset[0]
-        return TokenSequences.from_lists([row["input_ids"] for row in dataset]) if has_only_inputs else None
-    return None
+def _select_every_position(batch: MicroBatch) -> MicroBatch:
+    labels = batch["labels"]
+    return batch | {
+        "target_positions": np.broadcast_to(np.arange(labels.shape[1]), labels.shape),
+        "target_labels": labels,
+        "target_weights": np.ones(labels.shape, np.float32),
+    }
 
 
 def split_by_length(batch: Mapping[str, torch.Tensor]) -> list[Mapping[str, torch.Tensor]]:

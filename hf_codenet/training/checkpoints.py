@@ -39,9 +39,15 @@ class CheckpointStore:
         checksums = {path.name: compute_sha256(path) for path in directory.iterdir() if path.is_file()}
         write_json(directory / _CHECKSUMS_NAME, checksums)
 
-    def rotate_checkpoints(self, limit: int) -> None:
+    def rotate_checkpoints(self, limit: int, kept_step: int | None = None) -> None:
+        """Keep the `limit` newest checkpoints, and the one at `kept_step`."""
         for directory in self._list_own_checkpoints()[limit:]:
-            shutil.rmtree(directory)
+            if parse_checkpoint_step(directory) != kept_step:
+                shutil.rmtree(directory)
+
+    def find_valid_checkpoint(self, step: int) -> Path | None:
+        directory = self.get_directory(step)
+        return directory if self._is_own(directory) and _is_complete(directory) else None
 
     def find_latest_valid_checkpoint(self) -> Path | None:
         return next(filter(_is_complete, self._list_own_checkpoints()), None)

@@ -14,6 +14,7 @@ from hf_codenet.errors import UserError, validate_range
 from hf_codenet.tokenization.sequences import TokenSequences, round_up
 from hf_codenet.tokenization.slots import assign_slots, compute_extended_id
 from hf_codenet.tokenization.tokenizer import extract_vocabulary
+from hf_codenet.training.labels import LexemeLabels
 from hf_codenet.training.mutation import LexemeMutator
 from hf_codenet.training.token_edits import TokenEditor
 
@@ -22,6 +23,8 @@ _CLASS_VIEW_FRACTION = 0.1
 _NO_SLOT_VIEW_FRACTION = 0.08  # as the stock pipeline sees C
 _ALL_SLOT_VIEW_FRACTION = 0.08  # names in the vocabulary get slots too
 _UNMASKED_FRACTION = 0.15  # as `check` sees C
+# The columns other than `input_ids` that reach the model.
+_PADDING_VALUES = {"labels": IGNORE_INDEX, "attention_mask": 0, "token_type_ids": 0, "position_ids": 0}
 
 
 @dataclass
@@ -29,7 +32,8 @@ class DataCollatorForCodeMLM:
     """Pads and masks a batch, for the stock `Trainer` or `CodeMLMTrainer`.
 
     Special tokens are never targets or random replacements, and every batch has at least one target.
-    Examples that already have `labels` are only padded.
+    Examples that already have `labels` are only padded. A token that an example's `attention_mask` hides
+    is treated as padding; its `token_type_ids` and `position_ids` are passed on.
 
     With a lexeme tokenizer, each row is masked at its own rate, from 0 to twice `mlm_probability`. Some
     lexemes are also mutated, and every position has its original lexeme as its label. In some rows, tokens
@@ -39,14 +43,15 @@ class DataCollatorForCodeMLM:
         tokenizer: A fast tokenizer, such as one from `build_tokenizer`.
         mlm_probability: The fraction of tokens selected as targets.
         mask_replace_prob: For class tokens, the fraction of targets replaced by the mask token.
-        random_replace_prob: The fraction of targets replaced by a random token. The others are unchanged.
+        random_replace_prob: For class tokens, the fraction of targets replaced by a random token. The others
+            are unchanged.
         mutation_probability: For a lexeme tokenizer, the mean fraction of lexemes that are mutated.
         pad_to_multiple_of: Round the padded length up to a multiple of this.
         seed: The seed of the collator's own generator. By default masks follow torch's generator.
         edit_fraction: For a lexeme tokenizer, the fraction of rows with omitted, extra and misspelt tokens.
 
     Raises:
-        UserError: If a probability is out of range.
+        UserError: If a probability is out of range, or one for class tokens is set with a lexeme tokenizer.
 
     Example:
         >>> collator = DataCollatorForCodeMLM(tokenizer)
@@ -72,6 +77,12 @@ class DataCollatorForCodeMLM:
         validate_range("mutation_probability", self.mutation_probability, 0, 0.1)
         validate_range("edit_fraction", self.edit_fraction, 0, 1)
         self.vocabulary = extract_vocabulary(self.tokenizer)
+        for name, lexeme_value in (("mask_replace_prob", 1), ("random_replace_prob", 0)):
+            value, default = getattr(self, name), getattr(DataCollatorForCodeMLM, name)
+            if self.vocabulary.tokenization == "lexeme" and value not in (default, lexeme_value):
+                raise UserError(
+                    f"`{name}` ({value}) applies only to class tokens, but `tokenizer` reads lexemes"
+                )
         self._special_token_ids = np.array(sorted(self.vocabulary.special_token_ids))
         self._non_special_token_ids = np.array(list(self.vocabulary.token_to_id.values()))
         self._call_count = 0
@@ -83,16 +94,43 @@ class DataCollatorForCodeMLM:
             raise UserError(
                 f"examples need an input_ids column, but have {sorted(rows[0])}; tokenize them first"
             )
-        input_ids = self._pad([row["input_ids"] for row in rows], self.vocabulary.pad_token_id)
-        if "labels" in rows[0]:
-            labels = self._pad([row["labels"] for row in rows], IGNORE_INDEX)
-            masked_ids, labels = self._replace_extended_ids(input_ids, labels, None)
+        pad_token_id = self.vocabulary.pad_token_id
+        columns = {
+            name: self._pad([row[name] for row in rows], padding_value)
+            for name, padding_value in (_PADDING_VALUES | {"input_ids": pad_token_id}).items()
+            if name in rows[0]
+        }
+        input_ids, is_visible = columns.pop("input_ids"), columns.pop("attention_mask", 1) != 0
+        if "token_type_ids" in columns and not columns["token_type_ids"].any():
+            del columns["token_type_ids"]  # the model's default
+        if "labels" in columns:
+            masked_ids, labels = self._replace_extended_ids(input_ids, columns["labels"], None)
+            attention_mask = (masked_ids != pad_token_id) & is_visible
         else:
+            if columns and self.has_edits:
+                raise UserError(
+                    f"edits move tokens, so examples with {', '.join(columns)} need `edit_fraction` 0, "
+                    f"not {self.edit_fraction}"
+                )
             max_length = max(self.tokenizer.model_max_length, input_ids.shape[1])
-            masked_ids, labels = self.mask_tokens(input_ids, self._create_generator(), max_length)
-        attention_mask = (masked_ids != self.vocabulary.pad_token_id).astype(np.int64)
-        arrays = {"input_ids": masked_ids, "attention_mask": attention_mask, "labels": labels}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+            visible_ids = np.where(is_visible, input_ids, pad_token_id)
+            masked_ids, labels = self.mask_tokens(visible_ids, self._create_generator(), max_length)
+            attention_mask = masked_ids != pad_token_id
+        arrays = {
+            "input_ids": masked_ids,
+            "attention_mask": attention_mask.astype(np.int64),
+            "labels": labels,
+        }
+        batch = {name: torch.from_numpy(array) for name, array in (columns | arrays).items()}
+        if self.vocabulary.tokenization == "lexeme" and "labels" not in columns:
+            batch["labels"] = LexemeLabels.create(
+                batch["labels"], batch["input_ids"] == self.vocabulary.mask_token_id
+            )
+        return batch
+
+    @property
+    def has_edits(self) -> bool:
+        return self.vocabulary.tokenization == "lexeme" and self.edit_fraction > 0
 
     def mask_tokens(
         self, input_ids: np.ndarray, rng: np.random.Generator, max_length: int, multiple: int | None = None
@@ -105,8 +143,8 @@ class DataCollatorForCodeMLM:
         if self.vocabulary.tokenization == "lexeme":
             inputs, labels = self._corrupt_lexemes(input_ids, is_maskable, rng)
             length = min(round_up(inputs.shape[1], multiple or self.pad_to_multiple_of or 1), max_length)
-            inputs = _resize_rows(inputs, length, self.vocabulary.pad_token_id)
-            return self._replace_extended_ids(inputs, _resize_rows(labels, length, IGNORE_INDEX), rng)
+            inputs = resize_rows(inputs, length, self.vocabulary.pad_token_id)
+            return self._replace_extended_ids(inputs, resize_rows(labels, length, IGNORE_INDEX), rng)
         is_target = is_maskable & (rng.random(input_ids.shape, np.float32) < self.mlm_probability)
         if self.mlm_probability and is_maskable.any() and not is_target.any():  # the mean loss would be NaN
             is_target.flat[rng.choice(np.flatnonzero(is_maskable))] = True
@@ -202,6 +240,8 @@ class DataCollatorForCodeMLM:
         return np.random.default_rng([self.seed, worker.seed if worker else 0, self._call_count])
 
 
-def _resize_rows(array: np.ndarray, length: int, padding_value: int) -> np.ndarray:
-    padding = (0, 0), (0, max(length - array.shape[1], 0))
-    return np.pad(array[:, :length], padding, constant_values=padding_value)
+def resize_rows(array: np.ndarray, length: int, padding_value: int) -> np.ndarray:
+    """Truncate or right-pad each row to `length`."""
+    if array.shape[1] >= length:
+        return np.ascontiguousarray(array[:, :length])
+    return np.pad(array, ((0, 0), (0, length - array.shape[1])), constant_values=padding_value)

@@ -27,13 +27,18 @@ class CudaGraphRunner:
     the returned tensor.
     """
 
-    def __init__(self, function: Callable[[Mapping[str, Tensor]], Any]) -> None:
+    def __init__(self, function: Callable[[Mapping[str, Tensor]], Any], device: torch.device) -> None:
         self._function = function
-        self._stream = torch.cuda.Stream()
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
         self._memory_pool = torch.cuda.graph_pool_handle()
         self._graphs_by_shape: dict[tuple[Any, ...], _CapturedGraph] = {}
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Any:
+        with torch.cuda.device(self._device):  # a graph captures only the current device's kernels
+            return self._replay_or_capture(inputs)
+
+    def _replay_or_capture(self, inputs: Mapping[str, Tensor]) -> Any:
         shapes = tuple((name, tensor.shape) for name, tensor in inputs.items())
         if captured := self._graphs_by_shape.get(shapes):
             torch._foreach_copy_(captured.static_inputs, list(inputs.values()))
@@ -61,8 +66,8 @@ class CudaGraphStep:
     def __init__(
         self, function: Callable[[Mapping[str, Tensor]], Tensor], parameters: Iterable[Tensor]
     ) -> None:
-        self._runner = CudaGraphRunner(function)
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self._runner = CudaGraphRunner(function, self._parameters[0].device)
         self._gradients = [torch.zeros_like(parameter) for parameter in self._parameters]
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:

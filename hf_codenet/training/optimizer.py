@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from hf_codenet.training.cuda_graphs import CudaGraphRunner, copy_to_device
+from hf_codenet.training.parameters import split_parameters
 
+_DEFAULT_WEIGHT_DECAY = 0.05
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_ITERATIONS = 5
 # The names of AdamW's state in checkpoints.
@@ -23,12 +25,14 @@ class MuonAdamW(torch.optim.Optimizer):
     in bfloat16, which is 25 times slower than float32 on a CPU without bfloat16 instructions.
 
     Args:
-        model: The model, or its `named_parameters()`.
+        model: The model or its `named_parameters()`; or, as `Trainer` passes them for
+            `optimizer_cls_and_kwargs`, groups of a `BertForMaskedLM`'s parameters.
         lr: AdamW's learning rate.
         muon_lr: Muon's learning rate, or `None` to update the hidden matrices with AdamW too.
         betas: AdamW's betas.
         eps: AdamW's epsilon.
         weight_decay: The decoupled weight decay of the hidden matrices. Other parameters have none.
+            Default: that of `TrainingArguments` with `optimizer_cls_and_kwargs`, unless it is 0; else 0.05.
         momentum: Muon's Nesterov momentum.
         orthogonalization_dtype: The type in which Muon's Newton-Schulz iteration runs.
 
@@ -38,24 +42,24 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def __init__(
         self,
-        model: nn.Module | Iterable[tuple[str, nn.Parameter]],
+        model: nn.Module | Iterable[Any],
         lr: float = 3e-3,
         *,
         muon_lr: float | None = 0.01,
         betas: tuple[float, float] = (0.9, 0.98),
         eps: float = 1e-8,
-        weight_decay: float = 0.05,
+        weight_decay: float | None = None,
         momentum: float = 0.95,
         orthogonalization_dtype: torch.dtype = torch.float32,
     ) -> None:
-        other_parameters: list[Tensor] = []
+        entries = list(model.named_parameters() if isinstance(model, nn.Module) else model)
+        hidden_matrices, other_parameters = split_parameters(entries)
         matrices_by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else model:
-            if parameter.requires_grad:
-                is_hidden_matrix = parameter.ndim == 2 and (".dense." in name or ".self." in name)
-                (matrices_by_shape[parameter.shape] if is_hidden_matrix else other_parameters).append(
-                    parameter
-                )
+        for matrix in hidden_matrices:
+            matrices_by_shape[matrix.shape].append(matrix)
+        if weight_decay is None:
+            group_decays = (entry.get("weight_decay", 0) for entry in entries if isinstance(entry, dict))
+            weight_decay = max(group_decays, default=0) or _DEFAULT_WEIGHT_DECAY
         matrix_options = {
             "muon": muon_lr is not None,
             "lr": lr if muon_lr is None else muon_lr,
@@ -67,6 +71,7 @@ class MuonAdamW(torch.optim.Optimizer):
         self._betas, self._eps, self._momentum = betas, eps, momentum
         self._orthogonalization_dtype = orthogonalization_dtype
         self._graph_runner: CudaGraphRunner | None = None
+        self._captured_settings: list[Any] = []
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
@@ -82,7 +87,10 @@ class MuonAdamW(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     inputs[f"{group_index}.{index}"] = parameter.grad
         if device.type == "cuda":
-            self._graph_runner = self._graph_runner or CudaGraphRunner(self._update)
+            captured_settings = [device, *(group["weight_decay"] for group in self.param_groups)]
+            if self._graph_runner is None or captured_settings != self._captured_settings:
+                self._graph_runner = CudaGraphRunner(self._update, device)
+                self._captured_settings = captured_settings
             self._graph_runner(inputs)
         else:
             self._update(inputs)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import DistributedType
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader
 from transformers import BertForMaskedLM, Trainer
 
 from hf_codenet.constants import IGNORE_INDEX, TOKENIZER_CONFIG_NAME
+from hf_codenet.errors import UserError
 from hf_codenet.files import read_json, write_text
 from hf_codenet.modeling.forward import (
     LayerFunction,
@@ -24,26 +24,19 @@ from hf_codenet.modeling.forward import (
 )
 from hf_codenet.modeling.persistence import synchronize_output_bias
 from hf_codenet.tokenization.tokenizer import PORTABLE_TOKENIZER_CLASS
-from hf_codenet.training.batches import (
-    MicroBatchDataset,
-    build_dataloader,
-    extract_sequences,
-    gather_targets,
-    split_by_length,
-)
+from hf_codenet.training.batches import MicroBatchDataset, gather_targets, split_by_length
 from hf_codenet.training.collator import DataCollatorForCodeMLM
 from hf_codenet.training.cuda_graphs import CudaGraphStep, copy_to_device
+from hf_codenet.training.fast_paths import FastPaths, has_complete_model, select_fast_paths
+from hf_codenet.training.labels import find_masked_positions
+from hf_codenet.training.loader import StepDataLoader
+from hf_codenet.training.model_snapshot import ModelSnapshot
+from hf_codenet.training.rows import extract_sequences, split_long_rows
 from hf_codenet.training.sampler import StepBatchSampler
 
-_SUPPORTED_DISTRIBUTED_TYPES = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
-_SUPPORTED_INPUTS = {
-    "input_ids",
-    "attention_mask",
-    "labels",
-    "target_positions",
-    "target_labels",
-    "target_weights",
-}
+_TOKEN_INPUTS = {"input_ids", "attention_mask", "labels"}
+_TARGET_INPUTS = {"target_positions", "target_labels", "target_weights"}  # only in step batches
+_METRIC_MODULE = "hf_codenet.evaluation.metric"  # slow to import
 # cuDNN attention is excluded: it plans for a tenth of a second for each new shape.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -61,33 +54,68 @@ class CodeMLMTrainer(Trainer):
     - For a lexeme model, the loss at unchanged positions is estimated from a sample of them.
     - On CUDA, steps are replayed as CUDA graphs.
 
-    Any other model, a custom loss, label smoothing, NEFTune, gradient checkpointing, FSDP and DeepSpeed use
-    the stock step. Arguments, results and errors are those of `transformers.Trainer`.
+    Whatever the stock `Trainer` would run, runs. Hooks, replaced or patched modules, a custom loss and an
+    overridden step select the model's own `forward`. A collator subclass, an overridden sampler and rows
+    with other inputs select the stock data loader. Arguments, results and errors are those of `Trainer`.
     """
 
     objective = "masked"
-    _graph_dataloader: DataLoader[Any] | None = None
+    _model_snapshot: ModelSnapshot | None = None
+    _graph_step: CudaGraphStep | None = None
+    _is_fast_step = False
+    _flops_per_token: int | None = None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # The model, the collator and the arguments can have been replaced since the last call.
+        vars(self).pop("_fast_paths", None)
+        self._model_snapshot = None
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._graph_step = None
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        if not (self._supports_fast_step and isinstance(self.data_collator, DataCollatorForCodeMLM)):
+        fast_paths = select_fast_paths(self, CodeMLMTrainer)
+        if not fast_paths.can_use_step_batches or (sampler := self.build_sampler()) is None:
             return super().get_train_dataloader()
-        if (sampler := self.build_sampler()) is None:
-            return super().get_train_dataloader()
-        dataset = MicroBatchDataset(sampler, self.data_collator, self.args, self.objective)
-        return build_dataloader(dataset, self.args, lambda: self.state.global_step)
+        dataset = MicroBatchDataset(
+            sampler, self.data_collator, self.args, self.objective, fast_paths.can_use_fast_pass
+        )
+        return StepDataLoader(dataset, self.args, lambda: self.state.global_step)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        if self._split_long_rows(test_dataset) is not test_dataset:
+            raise UserError(
+                "`predict` returns one row for each row of `test_dataset`, so none may have more than "
+                f"{self.model.config.max_position_embeddings} tokens; truncate them, or call `evaluate`"
+            )
+        return super().get_test_dataloader(test_dataset)
+
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> DataLoader[Any]:
+        return super()._get_dataloader(self._split_long_rows(dataset), *args, **kwargs)
+
+    def _split_long_rows(self, dataset: Any) -> Any:
+        if not select_fast_paths(self, CodeMLMTrainer).can_split_rows:
+            return dataset
+        return split_long_rows(dataset, self.model.config.max_position_embeddings)
 
     def build_sampler(self) -> StepBatchSampler | None:
         """Return the sampler of `train_dataset`, or `None` if it needs the stock data loader."""
-        sequences = extract_sequences(self.train_dataset)
+        args, dataset = self.args, self.train_dataset
+        sequences = extract_sequences(dataset, self.data_collator.vocabulary.pad_token_id)
         if sequences is None:
             return None
-        args = self.args
+        group_by_length = args.train_sampling_strategy == "group_by_length"
+        has_lengths = group_by_length and args.length_column_name in getattr(dataset, "column_names", ())
+        if has_lengths and list(dataset[args.length_column_name]) != sequences.lengths.tolist():
+            return None
         return StepBatchSampler(
             sequences,
             max_length=self.model.config.max_position_embeddings,
-            batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            # `auto_find_batch_size` reduces this size, and not the one in `args`.
+            batch_size=self._train_batch_size * args.gradient_accumulation_steps * args.world_size,
             seed=args.seed if args.data_seed is None else args.data_seed,
-            group_by_length=args.train_sampling_strategy == "group_by_length",
+            group_by_length=group_by_length,
             shuffle=args.train_sampling_strategy != "sequential",
             drop_last=args.dataloader_drop_last,
         )
@@ -95,20 +123,25 @@ class CodeMLMTrainer(Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
-        if device.type == "cuda" and self._supports_fast_step:
+        if device.type == "cuda" and self._has_step_batches:
             # `Trainer`'s own copy would wait for the GPU.
-            epoch_iterator = (_copy_batch_to_device(batch, device) for batch in epoch_iterator)
+            epoch_iterator = (
+                {name: copy_to_device(tensor, device) for name, tensor in batch.items()}
+                for batch in epoch_iterator
+            )
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
-        if not self._can_use_fast_pass(inputs):
+        if not self._fast_paths.can_use_fast_pass:
             return super().training_step(model, inputs, num_items_in_batch)
-        if self._can_use_cuda_graph(inputs, num_items_in_batch):
-            loss = self._replay_step({**inputs, "num_items_in_batch": num_items_in_batch})
+        if self.has_stock_model() and self._has_supported_inputs(inputs):
+            loss = self._run_fast_step(model, inputs, num_items_in_batch)
         else:
-            loss = super().training_step(model, inputs, num_items_in_batch)
+            # Another rank can take the fast pass in this step, so no rank may use DDP's own reduction.
+            local_model = self.model if self.args.world_size > 1 else model
+            loss = super().training_step(local_model, self._restore_stock_inputs(inputs), num_items_in_batch)
         if self.args.world_size > 1 and self.accelerator.sync_gradients:
             self._average_gradients()
         return loss
@@ -120,15 +153,70 @@ class CodeMLMTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
-        if return_outputs or not self._can_use_fast_pass(inputs):
+        if self._is_fast_step:
+            loss_sum = torch.stack([self._sum_losses(batch) for batch in self._split_batch(inputs)]).sum()
+            return self._normalize_loss(loss_sum, inputs["labels"], num_items_in_batch)
+        has_mean_loss = isinstance(self.model, BertForMaskedLM) and self.compute_loss_func is None
+        if (
+            not (has_mean_loss and has_complete_model(self))
+            or num_items_in_batch is None
+            or "labels" not in inputs
+        ):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        loss_sum = torch.stack([self._sum_losses(batch) for batch in self._split_batch(inputs)]).sum()
+
+        # BERT ignores `num_items_in_batch`, so `Trainer` would add up the means of the micro-batches.
+        labels = inputs["labels"]
+        loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+        if self.model.training:
+            label_count = (labels != IGNORE_INDEX).sum()
+            loss_sum = torch.where(label_count > 0, loss * label_count, 0)  # the mean of no labels is NaN
+            loss = self._normalize_loss(loss_sum, labels, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    def has_stock_model(self) -> bool:
+        """Return whether the fast pass equals the model's own in training. A callback can change that."""
+        if not (self._model_snapshot and self._model_snapshot.is_current(self.model)):
+            self.model.train()  # as `Trainer` does before each step
+            if not (self._model_snapshot and self._model_snapshot.is_current(self.model)):
+                self._model_snapshot = ModelSnapshot(self.model)
+                self._graph_step = self._flops_per_token = None
+        return self._model_snapshot.is_stock
+
+    def _run_fast_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Tensor:
+        # Only step batches have few shapes and need no work on the host.
+        can_replay = self._fast_paths.can_use_cuda_graphs and self._has_step_batches
+        self._is_fast_step = True
+        try:
+            if can_replay and torch.is_tensor(num_items_in_batch):
+                return self._replay_step({**inputs, "num_items_in_batch": num_items_in_batch})
+            return super().training_step(model, inputs, num_items_in_batch)
+        finally:
+            self._is_fast_step = False
+
+    def _restore_stock_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if self.objective == "every-token":
+            raise UserError(
+                "`objective` every-token does not call the model's `forward`, so it cannot run hooks or "
+                "replaced modules; remove them, or use `objective` masked"
+            )
+        if not self._has_step_batches:
+            return inputs
+        attention_mask = inputs["input_ids"] != self.data_collator.vocabulary.pad_token_id
+        return {
+            "input_ids": inputs["input_ids"],
+            "attention_mask": attention_mask.long(),
+            "labels": inputs["labels"],
+        }
+
+    def _normalize_loss(self, loss_sum: Tensor, labels: Tensor, num_items_in_batch: Any) -> Tensor:
         if num_items_in_batch is None:
-            return loss_sum / (inputs["labels"] != IGNORE_INDEX).sum().clamp(min=1)
+            return loss_sum / (labels != IGNORE_INDEX).sum().clamp(min=1)
         # The count covers all accumulation steps. If it covers all processes too, undo their averaging.
-        process_count = self.args.world_size if self.args.average_tokens_across_devices else 1
+        # Otherwise `Trainer` has divided it among `DataParallel`'s GPUs.
+        args = self.args
+        scale = args.world_size if args.average_tokens_across_devices else 1 / max(args.n_gpu, 1)
         target_count = torch.as_tensor(num_items_in_batch).flatten()[0]  # `Trainer` repeats it for each GPU
-        return loss_sum * (process_count / target_count.clamp(min=1))
+        return loss_sum * (scale / target_count.clamp(min=1))
 
     def _split_batch(self, inputs: Mapping[str, Tensor]) -> list[Mapping[str, Tensor]]:
         # Splitting would change which values dropout draws, and a GPU gains nothing from it.
@@ -170,9 +258,22 @@ class CodeMLMTrainer(Trainer):
             torch.default_generator.manual_seed(self.args.seed)
             return super().evaluate(*args, **kwargs)
 
+    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        # Without `preprocess_logits_for_metrics`, only the labels can show this package's metric the masks.
+        has_own_metric = getattr(self.compute_metrics, "__module__", None) == _METRIC_MODULE
+        is_masked = find_masked_positions(labels)
+        if has_own_metric and is_masked is not None and self.preprocess_logits_for_metrics is None:
+            labels = labels.where(is_masked, IGNORE_INDEX)
+        return loss, logits, labels
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as `Trainer` does, in a form that transformers 4.57 also loads correctly."""
-        if isinstance(self.model, BertForMaskedLM) and self._supports_fast_step:
+        if (
+            isinstance(self.model, BertForMaskedLM)
+            and has_complete_model(self)
+            and _has_output_biases(self.model)
+        ):
             synchronize_output_bias(self.model)
         super().save_model(output_dir, _internal_call)
         config_path = Path(output_dir or self.args.output_dir, TOKENIZER_CONFIG_NAME)
@@ -184,51 +285,39 @@ class CodeMLMTrainer(Trainer):
                 )
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        # The stock estimate counts the parameters on every step, and assumes the stock pass.
-        return 0 if self._can_use_fast_pass(inputs) else super().floating_point_ops(inputs)
+        if not (self._fast_paths.can_use_fast_pass and "input_ids" in inputs):
+            return super().floating_point_ops(inputs)
+        token_count = inputs["input_ids"].numel()
+        if self._flops_per_token is None:  # the stock estimate counts the parameters on every step
+            self._flops_per_token = super().floating_point_ops(inputs) // token_count
+        return self._flops_per_token * token_count
+
+    @cached_property
+    def _fast_paths(self) -> FastPaths:
+        return select_fast_paths(self, CodeMLMTrainer)
 
     @property
-    def _supports_fast_step(self) -> bool:
-        args, model = self.args, self.model
-        return (
-            type(model) is BertForMaskedLM
-            and not model.config.is_decoder
-            and model.bert.embeddings.word_embeddings.weight.dtype == torch.float32
-            and self.accelerator.distributed_type in _SUPPORTED_DISTRIBUTED_TYPES
-            and self.compute_loss_func is None
-            and not (args.label_smoothing_factor or args.neftune_noise_alpha or args.gradient_checkpointing)
-        )
+    def _has_step_batches(self) -> bool:
+        return isinstance(self.callback_handler.train_dataloader, StepDataLoader)
 
-    def _can_use_fast_pass(self, inputs: Mapping[str, Any]) -> bool:
-        has_supported_inputs = {"input_ids", "labels"} <= inputs.keys() <= _SUPPORTED_INPUTS
-        return has_supported_inputs and self._supports_fast_step
+    def _has_supported_inputs(self, inputs: Mapping[str, Any]) -> bool:
+        if self._has_step_batches:
+            return inputs.keys() <= _TOKEN_INPUTS | _TARGET_INPUTS
+        if not {"input_ids", "labels"} <= inputs.keys() <= _TOKEN_INPUTS:
+            return False
+        # An attention mask can also be a matrix for each row.
+        return all(
+            torch.is_tensor(value) and value.shape == inputs["input_ids"].shape for value in inputs.values()
+        )
 
     @property
     def _labels_every_position(self) -> bool:
         collator = self.data_collator
         return isinstance(collator, DataCollatorForCodeMLM) and collator.vocabulary.tokenization == "lexeme"
 
-    def _can_use_cuda_graph(self, inputs: Mapping[str, Any], num_items_in_batch: Any) -> bool:
-        """Only the batches of `MicroBatchDataset` have few shapes and need no work on the host."""
-        has_static_shapes = isinstance(
-            getattr(self.callback_handler.train_dataloader, "dataset", None), MicroBatchDataset
-        )
-        has_stock_loss = type(self).compute_loss is CodeMLMTrainer.compute_loss
-        return (
-            self.args.device.type == "cuda"
-            and has_static_shapes
-            and has_stock_loss
-            and torch.is_tensor(num_items_in_batch)
-            and self.args.world_size == 1
-            and not self.args.fp16  # the loss scaler changes on the host
-        )
-
     def _replay_step(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        if not self.model.training:
-            self.model.train()
-        # Each call to `train` has its own data loader, and can have a new model or other frozen layers.
-        if self._graph_dataloader is not self.callback_handler.train_dataloader:
-            self._graph_dataloader = self.callback_handler.train_dataloader
+        self.optimizer.train()  # a schedule-free optimizer has other weights for evaluation
+        if self._graph_step is None:
             self._graph_step = CudaGraphStep(self._run_forward_backward, self.model.parameters())
         return self._graph_step(inputs)
 
@@ -255,10 +344,6 @@ class CodeMLMTrainer(Trainer):
         return torch.compile(apply_layer, dynamic=True) if self.args.torch_compile else apply_layer
 
 
-def _copy_batch_to_device(batch: Any, device: torch.device) -> Any:
-    if not isinstance(batch, dict):
-        return batch
-    return {
-        name: copy_to_device(value, device) if torch.is_tensor(value) else value
-        for name, value in batch.items()
-    }
+def _has_output_biases(model: BertForMaskedLM) -> bool:
+    """A replaced head can lack them."""
+    return {"predictions.bias", "predictions.decoder.bias"} <= model.cls.state_dict().keys()

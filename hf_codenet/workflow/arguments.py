@@ -1,8 +1,10 @@
 """Build a run's `TrainingArguments`, and configure its device, precision and threads."""
 
 import ctypes
+import multiprocessing
 import os
 import platform
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ _UNSUPPORTED_LAUNCHER_MODES = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
 }
+_MAX_DEFAULT_WORKER_COUNT = 8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's mallopt
 
 
@@ -50,6 +53,7 @@ def build_training_arguments(
             )
     use_cpu = runtime.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
     precision = _resolve_precision(config.precision, use_cpu)
+    worker_count = resolve_worker_count(runtime.dataloader_num_workers, use_cpu)
     with patch_environment(ACCELERATE_MIXED_PRECISION=precision.replace("fp32", "no")):
         arguments = RunArguments(
             output_dir=str(output_directory),
@@ -70,7 +74,10 @@ def build_training_arguments(
             eval_strategy="steps",
             logging_nan_inf_filter=False,  # it synchronizes the device on every step, and hides a NaN
             remove_unused_columns=False,
-            dataloader_num_workers=runtime.dataloader_num_workers,
+            dataloader_num_workers=worker_count,
+            dataloader_persistent_workers=worker_count > 0,
+            # Other start methods copy the corpus, and run a script that has no `__main__` guard again.
+            dataloader_multiprocessing_context="fork" if worker_count and sys.platform == "linux" else None,
             dataloader_pin_memory=False,
             ddp_find_unused_parameters=False,
             ddp_broadcast_buffers=False,
@@ -94,6 +101,18 @@ def describe_hardware(arguments: TrainingArguments) -> str:
     device = f"{torch.get_num_threads()}-thread CPU" if is_cpu else torch.cuda.get_device_name()
     precision = "bf16" if arguments.bf16 else "fp16" if arguments.fp16 else "fp32"
     return f"{arguments.world_size} x {device}, {precision}".removeprefix("1 x ")
+
+
+def resolve_worker_count(requested: int | None, use_cpu: bool) -> int:
+    """A GPU can finish a step faster than one core builds a batch. On a CPU, the step needs every core."""
+    if requested is not None:
+        return requested
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    return 0 if use_cpu or not can_fork else min(_get_cores_per_process() - 1, _MAX_DEFAULT_WORKER_COUNT)
+
+
+def _get_cores_per_process() -> int:
+    return max(get_physical_core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 def _resolve_precision(requested: str, use_cpu: bool) -> str:
@@ -128,8 +147,7 @@ def _configure_cpu(thread_count: int | None) -> None:
     # Launchers set OMP_NUM_THREADS=1 by default, so under one that value is not the user's choice.
     omp_thread_count = os.environ.get("OMP_NUM_THREADS")
     if thread_count or omp_thread_count is None or (is_under_launcher() and omp_thread_count == "1"):
-        local_process_count = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        torch.set_num_threads(thread_count or max(get_physical_core_count() // local_process_count, 1))
+        torch.set_num_threads(thread_count or _get_cores_per_process())
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is returned to the kernel when freed, and page-faults when reallocated.
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 from transformers import (
+    EarlyStoppingCallback,
     PrinterCallback,
     ProgressCallback,
     TrainerCallback,
@@ -16,8 +18,10 @@ from transformers import (
     TrainerState,
     TrainingArguments,
 )
+from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_codenet.errors import UserError
+from hf_codenet.files import read_json
 from hf_codenet.modeling.persistence import save_weights
 from hf_codenet.tokenization.tokenizer import save_tokenizer
 from hf_codenet.training.callbacks import ProgressBarCallback, SignalStopCallback, build_divergence_error
@@ -48,9 +52,17 @@ class RunTrainer(CodeMLMTrainer):
         self.remove_callback(PrinterCallback)
         for callback in (ProgressBarCallback(), self.signal_callback, self._checkpoint_callback):
             self.add_callback(callback)
+        stoppers = [c for c in self.callback_handler.callbacks if isinstance(c, EarlyStoppingCallback)]
+        if stoppers:
+            self.args.load_best_model_at_end = True
+            self.args.metric_for_best_model, self.args.greater_is_better = "eval_loss", False
+            self.add_callback(_EarlyStoppingRestorer(stoppers))
 
     def run_training(self) -> Path:
-        """Train from the latest valid checkpoint until the end or a stop, and return the last checkpoint."""
+        """Train from the latest valid checkpoint until the end or a stop.
+
+        Return the last checkpoint, or with early stopping the best one, unless a signal stopped the run.
+        """
         checkpoint = self._checkpoints.find_latest_valid_checkpoint()
         step = parse_checkpoint_step(checkpoint) if checkpoint else 0
         self._checkpoints.validate_free_steps(range(step + 1, self.args.max_steps + 1))
@@ -71,15 +83,33 @@ class RunTrainer(CodeMLMTrainer):
                 ) from error
             step = self.state.global_step
         self.accelerator.wait_for_everyone()
-        return self._checkpoints.get_directory(step)
+        last_checkpoint = self._checkpoints.get_directory(step)
+        is_interrupted = self.signal_callback.signal_number and step < self.args.max_steps
+        if is_interrupted or not self.args.load_best_model_at_end:
+            return last_checkpoint
+        best_step = read_json(last_checkpoint / TRAINER_STATE_NAME).get("best_global_step")
+        return self._checkpoints.find_valid_checkpoint(best_step or step) or last_checkpoint
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        """The examples are masked already, so starting workers would only take time."""
+        examples = self.eval_dataset if eval_dataset is None else eval_dataset
+        return self.accelerator.prepare(
+            DataLoader(examples, self.args.eval_batch_size, collate_fn=self.data_collator)
+        )
 
     def build_sampler(self) -> StepBatchSampler:
         return self.sampler
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        self._has_stock_evaluation_model = self.has_stock_model()
+        return super().evaluate(*args, **kwargs)
+
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Any:
         """Return logits and labels at the targets only, which is all that `compute_metrics` reads."""
+        if not self._has_stock_evaluation_model:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         with torch.no_grad():
             logits, labels = self.compute_logits(
                 {name: tensor.to(self.args.device) for name, tensor in inputs.items()}
@@ -107,8 +137,27 @@ class RunTrainer(CodeMLMTrainer):
             )
         self.accelerator.wait_for_everyone()
 
+    def _load_best_model(self) -> None:
+        """The run copies the best checkpoint's files, wherever its directory has been moved."""
+
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor | None:
         return grad_norm  # no argument stops `Trainer` from computing it on every step, only to log it
+
+
+class _EarlyStoppingRestorer(TrainerCallback):
+    """Restores the count of validations without improvement, so that a resumed run stops at the same step."""
+
+    def __init__(self, callbacks: list[EarlyStoppingCallback]) -> None:
+        self._callbacks = callbacks
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        for callback in self._callbacks:
+            # `Trainer` needs the entry to save, and an earlier part of the run can have had no such callback.
+            saved = state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
+            if isinstance(saved, dict):  # a list, if several have one class
+                vars(callback).update(saved["attributes"])
 
 
 class _CheckpointCallback(TrainerCallback):
@@ -134,6 +183,9 @@ class _CheckpointCallback(TrainerCallback):
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        if args.load_best_model_at_end:
+            is_best = state.best_metric is None or kwargs["metrics"]["eval_loss"] < state.best_metric
+            control.should_save = control.should_save or is_best
         self._save_if_stopping(state, control)
 
     def on_epoch_end(
@@ -149,7 +201,7 @@ class _CheckpointCallback(TrainerCallback):
         if args.should_save:
             self._checkpoints.write_checksums(state.global_step)
             self.incomplete_directory = None
-            self._checkpoints.rotate_checkpoints(self._save_total_limit)
+            self._checkpoints.rotate_checkpoints(self._save_total_limit, kept_step=state.best_global_step)
 
     def _save_if_stopping(self, state: TrainerState, control: TrainerControl) -> None:
         """A user's callback can stop training at any of these events."""
