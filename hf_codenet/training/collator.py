@@ -83,7 +83,6 @@ class DataCollatorForCodeMLM:
                 raise UserError(
                     f"`{name}` ({value}) applies only to class tokens, but `tokenizer` reads lexemes"
                 )
-        self._special_token_ids = np.array(sorted(self.vocabulary.special_token_ids))
         self._non_special_token_ids = np.array(list(self.vocabulary.token_to_id.values()))
         self._call_count = 0
 
@@ -151,7 +150,9 @@ class DataCollatorForCodeMLM:
         return self._replace_targets(input_ids, is_target, rng), np.where(is_target, input_ids, IGNORE_INDEX)
 
     def find_maskable_tokens(self, input_ids: np.ndarray) -> np.ndarray:
-        return ~np.isin(input_ids, self._special_token_ids, kind="sort")
+        return np.logical_and.reduce(
+            [input_ids != token_id for token_id in self.vocabulary.special_token_ids]
+        )
 
     def _replace_targets(
         self, input_ids: np.ndarray, is_target: np.ndarray, rng: np.random.Generator
@@ -173,14 +174,19 @@ class DataCollatorForCodeMLM:
         self, input_ids: np.ndarray, is_maskable: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         vocabulary, row_shape = self.vocabulary, (len(input_ids), 1)
-        class_ids = vocabulary.to_class_token_ids(input_ids)
+        token_ids = vocabulary.to_token_ids(input_ids)
+        class_ids = vocabulary.class_token_ids[token_ids]
         view_limits = np.cumsum([_CLASS_VIEW_FRACTION, _NO_SLOT_VIEW_FRACTION, _ALL_SLOT_VIEW_FRACTION])
         views = np.searchsorted(view_limits, rng.random(row_shape))
         is_class_view = (views == 0) | (class_ids == input_ids).all(1, keepdims=True)
-        token_ids = vocabulary.to_token_ids(input_ids)
-        all_slot_ids = np.where(input_ids < len(vocabulary), self._extended_name_ids[token_ids], input_ids)
-        original_ids = np.select(
-            [is_class_view, views == 1, views == 2], [class_ids, token_ids, all_slot_ids], input_ids
+        original_ids = input_ids.copy()
+        for is_in_view, view_ids in ((views == 1, token_ids), (is_class_view, class_ids)):
+            original_ids[is_in_view[:, 0]] = view_ids[is_in_view[:, 0]]
+        all_slot_rows = np.flatnonzero((views == 2) & ~is_class_view)
+        original_ids[all_slot_rows] = np.where(
+            input_ids[all_slot_rows] < len(vocabulary),
+            self._extended_name_ids[token_ids[all_slot_rows]],
+            input_ids[all_slot_rows],
         )
 
         mutation_probabilities = rng.uniform(0, 2 * self.mutation_probability, row_shape) * ~is_class_view

@@ -65,6 +65,7 @@ class LexemeMutator:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._is_token = ~np.isin(np.arange(len(vocabulary)), list(vocabulary.special_token_ids))
         token_to_id = vocabulary.token_to_id
         confusions = sorted(
             (token_to_id[expected], token_to_id[found], rate)
@@ -84,7 +85,7 @@ class LexemeMutator:
         token_ids = vocabulary.to_token_ids(input_ids)
         class_ids = vocabulary.class_token_ids[token_ids]
         is_name, is_number = (class_ids == vocabulary.token_to_id[name] for name in ("id", "number"))
-        is_token = ~np.isin(token_ids, list(vocabulary.special_token_ids))
+        is_token = self._is_token[token_ids]
 
         # One draw per token selects among the three kinds, which occupy consecutive intervals.
         draws = rng.random(input_ids.shape) / np.maximum(probabilities / _MEAN_RELATIVE_RATE, 1e-12)
@@ -99,7 +100,7 @@ class LexemeMutator:
         confusion_indices = np.searchsorted(self._cumulative_rates, table_draws, side="right")
         mutated[use_table] = self._found_ids[np.minimum(confusion_indices, len(self._found_ids) - 1)]
         self._copy_neighbors(input_ids, is_name, is_number, use_neighbor, mutated, rng)
-        rows, _ = np.nonzero(use_random)
+        rows = np.flatnonzero(use_random) // input_ids.shape[1]
         sources = input_ids[rows, rng.integers(is_token.sum(1)[rows])]
         mutated[use_random] = np.where(
             np.isin(sources, list(vocabulary.special_token_ids)), mutated[use_random], sources
@@ -117,7 +118,7 @@ class LexemeMutator:
     ) -> None:
         """Overwrite each selected lexeme in `mutated` with a different nearby one that has the same role."""
         flat_indices = np.flatnonzero(is_name | is_number)
-        roles = self._compute_roles(input_ids).ravel()[flat_indices]
+        roles = self._compute_roles(input_ids, is_name, flat_indices)
         buckets = flat_indices // input_ids.shape[1] * 8 + roles
         order = np.argsort(buckets, kind="stable")
         flat_indices, buckets = flat_indices[order], buckets[order]
@@ -134,16 +135,21 @@ class LexemeMutator:
         replacements = ids[candidates[np.arange(len(targets)), choices]]
         mutated.ravel()[flat_indices[targets[has_choice, 0]]] = replacements[has_choice]
 
-    def _compute_roles(self, input_ids: np.ndarray) -> np.ndarray:
+    def _compute_roles(
+        self, input_ids: np.ndarray, is_name: np.ndarray, flat_indices: np.ndarray
+    ) -> np.ndarray:
         """Return 0 for a value, 1 if called, 2 if subscripted, 3 for a member and 4 for a type."""
         token_to_id = self._vocabulary.token_to_id
-        previous_ids, next_ids = np.roll(input_ids, 1, axis=1), np.roll(input_ids, -1, axis=1)
-        precedes_name = self._vocabulary.to_class_token_ids(next_ids) == token_to_id["id"]
+        previous_ids, next_ids = (np.roll(input_ids, shift, axis=1).take(flat_indices) for shift in (1, -1))
+        precedes_name = np.roll(is_name, -1, axis=1).take(flat_indices)
+        follows_tag = np.isin(
+            previous_ids, [token_to_id[tag] for tag in ("struct", "enum", "union")], kind="sort"
+        )
         conditions = [
             next_ids == token_to_id["("],
             next_ids == token_to_id["["],
             (previous_ids == token_to_id["."]) | (previous_ids == token_to_id["->"]),
-            precedes_name | np.isin(previous_ids, [token_to_id[tag] for tag in ("struct", "enum", "union")]),
+            precedes_name | follows_tag,
         ]
         return np.select(conditions, [1, 2, 3, 4], 0)
 

@@ -84,7 +84,7 @@ class TokenEditor:
         vocabulary = self._vocabulary
         extra_ids = np.full_like(inputs, vocabulary.pad_token_id)
         draws = rng.random(inputs.shape)
-        rows, positions = np.nonzero(draws < _EXTRA_TOKEN_RATE * scales)
+        rows, positions = np.divmod(np.flatnonzero(draws < _EXTRA_TOKEN_RATE * scales), inputs.shape[1])
         recent_positions = np.maximum(positions - rng.integers(_MAX_REPEAT_DISTANCE, size=len(rows)), 0)
         recent_ids = inputs[rows, recent_positions]
         is_repeated = (rng.random(len(rows)) < _REPEATED_FRACTION) & (recent_ids != vocabulary.mask_token_id)
@@ -104,10 +104,10 @@ class TokenEditor:
         end_positions = (is_kept.astype(np.int64) + has_extra).cumsum(1)
         shape = len(inputs), max(end_positions.max(), 1)
         new_inputs, new_labels = np.full(shape, pad_token_id), np.full(shape, IGNORE_INDEX)
-        kept = np.nonzero(is_kept)[0], (end_positions - has_extra - 1)[is_kept]
-        new_inputs[kept], new_labels[kept] = inputs[is_kept], labels[is_kept]
-        added = np.nonzero(has_extra)[0], end_positions[has_extra] - 1
-        new_inputs[added], new_labels[added] = extra_ids[has_extra], pad_token_id
+        flat_ends = end_positions + shape[1] * np.arange(shape[0])[:, None]
+        kept, added = (flat_ends - has_extra)[is_kept] - 1, flat_ends[has_extra] - 1
+        new_inputs.ravel()[kept], new_labels.ravel()[kept] = inputs[is_kept], labels[is_kept]
+        new_inputs.ravel()[added], new_labels.ravel()[added] = extra_ids[has_extra], pad_token_id
         return new_inputs, new_labels
 
 
