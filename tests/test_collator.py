@@ -1,4 +1,6 @@
 from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hf_codenet import DataCollatorForCodeMLM, UserError, build_tokenizer, encod
 from hf_codenet.constants import IGNORE_INDEX
 from hf_codenet.tokenization.rules import CLASS_TOKENS
 from hf_codenet.tokenization.sequences import TokenSequences
-from hf_codenet.training.batches import sample_unchanged_targets
+from hf_codenet.training.batches import MicroBatchDataset, sample_unchanged_targets
 from hf_codenet.training.mutation import LexemeMutator
 from hf_codenet.training.sampler import StepBatchSampler
 
@@ -176,3 +178,65 @@ def test_sampled_targets_keep_corrupted_positions_and_total_weight(lexeme_collat
     has_label = labels != IGNORE_INDEX
     assert (weights[has_label & (input_ids != labels)] == 1).all() and weights.max() > 1
     assert (weights * has_label).sum(1) == pytest.approx(has_label.sum(1))
+
+
+def test_example_masks_and_token_types_reach_model(tokenizer):
+    example = {"input_ids": [5, 6, 7], "attention_mask": [1, 0, 1], "token_type_ids": [0, 1, 1]}
+    batch = DataCollatorForCodeMLM(tokenizer, mlm_probability=1)([example])
+    assert batch["attention_mask"].tolist() == [[1, 0, 1]] and batch["token_type_ids"].tolist() == [[0, 1, 1]]
+    assert batch["labels"].tolist() == [[5, IGNORE_INDEX, 7]]
+
+
+def test_lexeme_collator_rejects_what_it_would_ignore(lexeme_collator):
+    with pytest.raises(UserError, match=r"`mask_replace_prob` \(0.5\) applies only to class tokens"):
+        DataCollatorForCodeMLM(lexeme_collator.tokenizer, mask_replace_prob=0.5)
+    with pytest.raises(UserError, match="position_ids need `edit_fraction` 0"):
+        DataCollatorForCodeMLM(lexeme_collator.tokenizer)([{"input_ids": [5], "position_ids": [3]}])
+
+
+def list_weighted_rows(batch):
+    """Return what the loss reads from each row, without padding."""
+    rows = []
+    for index, (input_ids, labels) in enumerate(zip(batch["input_ids"], batch["labels"])):
+        targets = zip(range(len(labels)), labels, np.ones(len(labels)))
+        if "target_weights" in batch:
+            targets = zip(*(batch[f"target_{name}"][index] for name in ("positions", "labels", "weights")))
+        rows.append((input_ids[input_ids != 0].tolist(), [t for t in targets if t[1] != IGNORE_INDEX]))
+    return rows
+
+
+@pytest.mark.parametrize(("process_count", "accumulation_steps"), [(4, 1), (3, 1), (2, 3)])
+def test_ranks_build_only_their_rows_of_same_batch(
+    process_count, accumulation_steps, lexeme_collator, sample_sources
+):
+    collator = DataCollatorForCodeMLM(lexeme_collator.tokenizer)
+    sequences = TokenSequences.from_lists(encode_lexemes(collator.tokenizer, sample_sources[:20]))
+    sampler = StepBatchSampler(
+        sequences, 40, 250, seed=0, has_documents=True, lookahead=8, fragment_fraction=0.5
+    )
+
+    def build_rows(step, rank, world_size, micro_batch_count):
+        arguments = SimpleNamespace(
+            process_index=rank, world_size=world_size, gradient_accumulation_steps=micro_batch_count
+        )
+        dataset = MicroBatchDataset(sampler, collator, arguments, "masked")
+        indices = range(step * micro_batch_count, (step + 1) * micro_batch_count)
+        return [row for index in indices for row in list_weighted_rows(dataset[index])]
+
+    for step in range(3):
+        expected, actual = build_rows(step, 0, 1, 1), []
+        for rank in range(process_count):
+            with mock.patch.object(collator, "mask_tokens", wraps=collator.mask_tokens) as mask_tokens:
+                actual += build_rows(step, rank, process_count, accumulation_steps)
+            assert mask_tokens.call_count == (1 if process_count == 4 else 2)  # of four blocks
+        assert actual == expected
+
+
+def test_batches_without_edits_are_those_of_stored_runs(lexeme_collator, sample_sources):
+    collator = DataCollatorForCodeMLM(lexeme_collator.tokenizer, edit_fraction=0)
+    sequences = TokenSequences.from_lists(encode_lexemes(collator.tokenizer, sample_sources[:20]))
+    sampler = StepBatchSampler(sequences, 40, 200, seed=0, has_documents=True)
+    arguments = SimpleNamespace(process_index=1, world_size=2, gradient_accumulation_steps=1)
+    windows, rng = sampler.sample(3)
+    expected, _ = collator.mask_tokens(windows.pad_to_array(0), rng, 40)
+    assert (MicroBatchDataset(sampler, collator, arguments, "masked")[3]["input_ids"] == expected[1::2]).all()

@@ -1,9 +1,11 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
-from hf_codenet import MuonAdamW, build_model, build_tokenizer
+from hf_codenet import MuonAdamW, UserError, build_model, build_tokenizer
+from hf_codenet.training.cuda_graphs import CudaGraphRunner
 
 
 @pytest.fixture
@@ -60,3 +62,33 @@ def test_state_dict_round_trip_continues_exactly(model):
     torch.testing.assert_close(
         run_steps(restored_model, [restored]), run_steps(model, [optimizer]), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"tie_word_embeddings": True}, {"freeze_positions": True}, {"layers": 3, "max_length": 16}],
+)
+def test_unnamed_parameters_are_grouped_as_named_ones(options):
+    model = build_model(build_tokenizer("int x;"), hidden_size=16, heads=2, feed_forward=16, **options)
+    groups = [{"params": [p for p in model.parameters() if p.requires_grad], "weight_decay": 0.3}]
+    actual, expected = (
+        [(list(map(id, group["params"])), group["weight_decay"]) for group in optimizer.param_groups]
+        for optimizer in (MuonAdamW(groups), MuonAdamW(model, weight_decay=0.3))
+    )
+    assert actual == expected
+
+
+def test_unidentifiable_parameters_are_rejected(model):
+    with pytest.raises(UserError, match="pass the model"):
+        MuonAdamW(model.cls.parameters())
+
+
+def test_cuda_graph_is_captured_and_replayed_on_given_device(monkeypatch):
+    cuda, device = mock.MagicMock(), torch.device("cuda", 1)
+    monkeypatch.setattr("hf_codenet.training.cuda_graphs.torch.cuda", cuda)
+    runner = CudaGraphRunner(lambda inputs: None, device)
+    for _ in range(2):
+        runner({"x": torch.zeros(1)})
+    names = ("device().__enter__", "CUDAGraph().capture_begin", "CUDAGraph().replay", "device().__exit__")
+    assert [names.index(call[0]) for call in cuda.mock_calls if call[0] in names] == [0, 1, 3, 0, 2, 3]
+    assert cuda.Stream.call_args.args == cuda.device.call_args.args == (device,)

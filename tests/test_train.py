@@ -1,5 +1,6 @@
 import errno
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ import pytest
 import torch
 from datasets import Dataset
 from filelock import FileLock
-from transformers import TrainerCallback, pipeline
+from transformers import EarlyStoppingCallback, TrainerCallback, pipeline
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from hf_codenet import CodeMLMTrainer, UserError, load_corpus, load_model, prepare, train
@@ -495,3 +496,81 @@ def test_stored_lexeme_run_keeps_masking_settings_and_license(lexeme_model_direc
     assert (
         metrics["license"] == "Internal use" and 'license: "other"' in (directory / "README.md").read_text()
     )
+
+
+def test_early_stopping_keeps_best_model_across_resume(send_signal_at_step, tmp_path):
+    options = SHORT_RUN_OPTIONS | {"max_steps": 50, "eval_steps": 1, "save_steps": 50, "save_total_limit": 1}
+    options |= {"learning_rate": 1.0, "warmup_steps": 2, "layers": 2}  # the loss falls, and then rises
+    metrics = train("sample", tmp_path / "a", **options, callbacks=[EarlyStoppingCallback(3)])
+    best_step, last_step = list_checkpoint_steps(tmp_path / "a")
+    history = json.loads((tmp_path / f"a/checkpoint-{last_step}/trainer_state.json").read_text())[
+        "log_history"
+    ]
+    assert metrics["validation"]["loss"] == min(
+        entry["eval_loss"] for entry in history if "eval_loss" in entry
+    )
+    assert metrics["training"]["steps"] == best_step == last_step - 3
+    assert has_identical_weights(tmp_path / "a", tmp_path / f"a/checkpoint-{best_step}")
+
+    send_signal_at_step(last_step - 1)
+    with pytest.raises(TrainingInterrupted, match=f"checkpoint-{last_step - 1}"):
+        train("sample", tmp_path / "b", **options, callbacks=[EarlyStoppingCallback(3)])
+    moved = (tmp_path / "b").rename(tmp_path / "moved")
+    train(output_dir=moved, resume=True, callbacks=[EarlyStoppingCallback(3)])
+    assert list_checkpoint_steps(moved) == [best_step, last_step] and has_identical_weights(
+        moved, tmp_path / "a"
+    )
+
+
+@pytest.mark.parametrize(("signal_number", "worker_count"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)])
+def test_signal_to_every_process_saves_checkpoint(signal_number, worker_count, tmp_path):
+    class SignalEveryProcess(TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                workers.extend(set(multiprocessing.active_children()) - earlier_children)
+                process_ids = " ".join(str(process.pid) for process in [*workers, psutil.Process()])
+                subprocess.run(f"kill -{int(signal_number)} {process_ids}", shell=True, check=True)
+
+        def on_train_end(self, args, state, control, **kwargs):
+            assert len(workers) == worker_count and all(worker.is_alive() for worker in workers)
+
+    workers, earlier_children = [], set(multiprocessing.active_children())
+    options = SHORT_RUN_OPTIONS | {"dataloader_num_workers": worker_count}
+    with pytest.raises(TrainingInterrupted):
+        train("sample", tmp_path, **options, callbacks=[SignalEveryProcess()])
+    assert (tmp_path / "checkpoint-3/checksums.json").is_file()
+    wait_until(lambda: not any(worker.is_alive() for worker in workers), timeout_seconds=30)
+
+
+@pytest.mark.parametrize(
+    ("requested", "use_cpu", "core_count", "local_rank_count", "expected"),
+    [
+        (None, False, 16, 4, 3),
+        (None, False, 64, 1, 8),
+        (None, False, 2, 4, 0),
+        (None, True, 16, 1, 0),
+        (0, False, 16, 1, 0),
+    ],
+)
+def test_default_workers_use_spare_cores_on_cuda(
+    requested, use_cpu, core_count, local_rank_count, expected, monkeypatch
+):
+    from hf_codenet.workflow import arguments
+
+    monkeypatch.setattr(arguments, "get_physical_core_count", lambda: core_count)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_rank_count))
+    assert arguments.resolve_worker_count(requested, use_cpu) == expected
+
+
+def test_callback_hook_runs_or_is_refused(tmp_path):
+    class AddHook(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            model.bert.encoder.register_forward_hook(
+                lambda module, inputs, output: modes.add(module.training)
+            )
+
+    modes, options = set(), SHORT_RUN_OPTIONS | {"max_steps": 1, "layers": 2, "callbacks": [AddHook()]}
+    train("sample", tmp_path / "masked", **options)
+    assert modes == {True, False}
+    with pytest.raises(UserError, match="cannot run hooks"):
+        train("sample", tmp_path / "every-token", preset="every-token", **options | {"layers": 1})

@@ -68,11 +68,16 @@ class CudaGraphStep:
     ) -> None:
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._runner = CudaGraphRunner(function, self._parameters[0].device)
-        self._gradients = [torch.zeros_like(parameter) for parameter in self._parameters]
+        # Earlier micro-batches of this step can have left gradients.
+        self._gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        self._attach_gradients()
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
         if self._parameters[0].grad is None:  # as `zero_grad` leaves it after an update
             torch._foreach_zero_(self._gradients)
-            for parameter, gradient in zip(self._parameters, self._gradients):
-                parameter.grad = gradient
+            self._attach_gradients()
         return self._runner(inputs)
+
+    def _attach_gradients(self) -> None:
+        for parameter, gradient in zip(self._parameters, self._gradients):
+            parameter.grad = gradient

@@ -37,6 +37,10 @@ class StepDataLoader(DataLoader[Any]):
     def set_epoch(self, epoch: int) -> None:
         self._epoch_sampler.epoch = epoch
 
+    def stop_workers(self) -> None:
+        """Persistent workers would otherwise run until the trainer is garbage-collected."""
+        self._iterator = None
+
 
 class _EpochSampler(Sampler[list[int]]):
     """Yields the item indices of one epoch."""

@@ -1,6 +1,7 @@
 """Decide whether a model computes exactly what `modeling.forward` does, and notice when that can change."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,9 +67,17 @@ def _is_stock_model(model: Any) -> bool:
     return (
         modules.keys() == references.keys()
         and all(_is_stock_module(modules[name], references[name]) for name in modules)
-        and not any(map(find_patched_methods, {type(module) for module in modules.values()}))
+        and not any(map(_has_patched_forward, {type(module) for module in modules.values()}))
         and _has_stock_buffers(model.bert.embeddings)
     )
+
+
+def _has_patched_forward(cls: type[nn.Module]) -> bool:
+    """Other packages add methods to these classes, so consider only those that `forward` names."""
+    patched_names = find_patched_methods(cls)
+    if patched_names & {"forward", "__call__"}:
+        return True
+    return not patched_names.isdisjoint(inspect.unwrap(cls.forward).__code__.co_names)
 
 
 def _has_stock_attention(config: Any) -> bool:

@@ -73,6 +73,8 @@ class CodeMLMTrainer(Trainer):
             return super().train(*args, **kwargs)
         finally:
             self._graph_step = None
+            if self._has_step_batches:
+                self.callback_handler.train_dataloader.stop_workers()
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         fast_paths = select_fast_paths(self, CodeMLMTrainer)
