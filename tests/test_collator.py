@@ -1,4 +1,6 @@
+import pickle
 from collections import Counter
+from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +13,7 @@ from hf_codenet.constants import IGNORE_INDEX
 from hf_codenet.tokenization.rules import CLASS_TOKENS
 from hf_codenet.tokenization.sequences import TokenSequences
 from hf_codenet.training.batches import MicroBatchDataset, sample_unchanged_targets
+from hf_codenet.training.labels import find_masked_positions
 from hf_codenet.training.mutation import LexemeMutator
 from hf_codenet.training.sampler import StepBatchSampler
 
@@ -240,3 +243,12 @@ def test_batches_without_edits_are_those_of_stored_runs(lexeme_collator, sample_
     windows, rng = sampler.sample(3)
     expected, _ = collator.mask_tokens(windows.pad_to_array(0), rng, 40)
     assert (MicroBatchDataset(sampler, collator, arguments, "masked")[3]["input_ids"] == expected[1::2]).all()
+
+
+def test_lexeme_labels_survive_pickling_and_compilation(lexeme_collator):
+    batch = lexeme_collator([list(range(5, 50))] * 4)
+    labels = pickle.loads(ForkingPickler.dumps(batch["labels"])).to("cpu").detach()
+    assert torch.equal(
+        find_masked_positions(labels), batch["input_ids"] == lexeme_collator.tokenizer.mask_token_id
+    )
+    assert torch.compile(lambda x: x.view(-1).max(), backend="aot_eager")(labels) == labels.max()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+import torch._dynamo
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -40,6 +41,10 @@ class LexemeLabels(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
+
+
+# A compiled graph cannot take the subclass as an input, so `torch.compile` must convert it outside the graph.
+torch._dynamo.config.nontraceable_tensor_subclasses.add(LexemeLabels)
 
 
 def find_masked_positions(labels: Any) -> Tensor | None:
