@@ -220,3 +220,10 @@ def test_shipped_card_is_current_and_omits_initialization():
     card = Path(pretrained_path(), "README.md").read_text()
     assert card == render_model_card(json.loads(Path(pretrained_path(), "metrics.json").read_text()))
     assert "`init`" not in card  # the model was continued
+
+
+def test_card_with_invalid_license_creates_no_repository(hub, run_cli, one_layer_model_directory, tmp_path):
+    directory = shutil.copytree(one_layer_model_directory, tmp_path / "run")
+    (directory / "README.md").write_text('---\nlicense: "Apache-2.0"\n---\n')
+    result = run_cli("push", "me/tiny", "--model", directory)
+    assert result.status == 2 and '"license" must be one of' in result.stderr and not hub.repos

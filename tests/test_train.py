@@ -17,7 +17,7 @@ from filelock import FileLock
 from transformers import EarlyStoppingCallback, TrainerCallback, pipeline
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
-from hf_codenet import CodeMLMTrainer, UserError, load_corpus, load_model, prepare, train
+from hf_codenet import CodeMLMTrainer, UserError, load_corpus, load_model, prepare, pretrained_path, train
 from hf_codenet.configuration import PRESETS
 from hf_codenet.errors import TrainingInterrupted
 from hf_codenet.hardware import get_physical_core_count
@@ -470,6 +470,7 @@ def test_stored_run_with_retired_initialization_resumes(send_signal_at_step, tmp
         {"tokenization": "lexeme", "mask_share": 0.8},
         {"preset": "lexeme", "random_share": 0.1},
         {"preset": "best", "tokenization": "lexeme", "random_share": 0},
+        {"from_model": pretrained_path(), "mask_share": 0.5},
     ],
 )
 def test_class_masking_settings_are_refused_for_lexemes(options, tmp_path):

@@ -132,6 +132,8 @@ def push(
         operations = [CommitOperationAdd(name, directory / name) for name in file_names]
         with _translate_hub_errors(repository.repo_id):
             api = HfApi()
+            if MODEL_CARD_NAME in file_names:  # the commit's own check would leave an empty repository
+                api._validate_yaml((directory / MODEL_CARD_NAME).read_text("utf-8"))
             api.create_repo(repository.repo_id, private=not public, exist_ok=True)
             is_public = not api.model_info(repository.repo_id).private  # an existing repository keeps its own
             deletions = [CommitOperationDelete(name) for name in stale_names]

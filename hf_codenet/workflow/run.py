@@ -136,6 +136,7 @@ def train(
         corpus = _load_corpus(plan)
     if plan.config.tokenization == "lexeme" and corpus.report.tokenization == "class":
         plan = plan.for_class_token_data()
+    plan.validate_masking_options()
     manifest = _build_manifest(plan, corpus)
     if arguments.should_save:
         logger.info("%s", corpus.report)
