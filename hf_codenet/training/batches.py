@@ -114,7 +114,7 @@ class MicroBatchDataset(Dataset[MicroBatch]):
         self._cached_step, self._blocks = step, {}
         self._sequences, rng = self.sampler.sample(step)
         if self._collator.seed is not None:
-            rng = np.random.default_rng([self._collator.seed, rng.integers(2**62)])
+            rng = np.random.default_rng([self._collator.seed, int(rng.integers(2**62))])
         self._generators = [rng] if self._block_count == 1 else rng.spawn(self._block_count)
 
     def _get_row_range(self, part_index: int, part_count: int) -> range:

@@ -24,7 +24,7 @@ class LexemeLabels(Tensor):
     """
 
     is_masked: Tensor | None = None
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def create(cls, labels: Tensor, is_masked: Tensor | None) -> "LexemeLabels":

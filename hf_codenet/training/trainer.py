@@ -67,7 +67,7 @@ class CodeMLMTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # The model, the collator and the arguments can have been replaced since the last call.
-        vars(self).pop("_fast_paths", None)
+        self.__dict__.pop("_fast_paths", None)
         self._model_snapshot = None
         try:
             return super().train(*args, **kwargs)
