@@ -18,7 +18,7 @@ from hf_codenet.errors import UserError
 from hf_codenet.evaluation.file_rows import FileRows
 from hf_codenet.evaluation.metric import compute_metrics, preprocess_logits_for_metrics
 from hf_codenet.evaluation.predictions import EncodedRows
-from hf_codenet.modeling.building import build_model, resize_vocabulary
+from hf_codenet.modeling.building import build_model_from_config, resize_vocabulary
 from hf_codenet.modeling.growth import grow_model
 from hf_codenet.modeling.persistence import load_weights
 from hf_codenet.tokenization.tokenizer import convert_to_tokenizer, load_vocabulary
@@ -50,14 +50,7 @@ def build_trainer(
         checkpoints.find_latest_valid_checkpoint() or Path(manifest.base_model_directory)
     )
     model, tokenizer = _build_model_and_tokenizer(table, config, base_model_directory or None)
-    collator = DataCollatorForCodeMLM(
-        tokenizer,
-        mlm_probability=config.mlm_probability,
-        mask_replace_prob=config.mask_replace_prob,
-        random_replace_prob=config.random_replace_prob,
-        mutation_probability=config.mutation_probability,
-        edit_fraction=config.edit_fraction,
-    )
+    collator = _build_collator(tokenizer, config)
     sampler = _build_sampler(table, collator.vocabulary, manifest)
 
     epoch_limit = config.num_train_epochs and math.ceil(config.num_train_epochs * sampler.steps_per_epoch)
@@ -100,12 +93,25 @@ def _build_model_and_tokenizer(
         model = grow_model(model, config)
         model.bert.embeddings.position_embeddings.requires_grad_(not config.freeze_positions)
     else:
-        model = build_model(tokenizer, **config.to_dict())
+        model = build_model_from_config(vocabulary, config)
     # The loss depends on neither of these. Checkpoints list only the other parameters' optimizer state.
     model.cls.predictions.bias.requires_grad_(config.tie_word_embeddings)
     for layer in model.bert.encoder.layer:
         layer.attention.self.key.bias.requires_grad_(False)
     return model, tokenizer
+
+
+def _build_collator(tokenizer: PreTrainedTokenizerFast, config: TrainingConfig) -> DataCollatorForCodeMLM:
+    if config.tokenization == "lexeme":
+        return DataCollatorForCodeMLM(
+            tokenizer,
+            config.mlm_probability,
+            mutation_probability=config.mutation_probability,
+            edit_fraction=config.edit_fraction,
+        )
+    return DataCollatorForCodeMLM(
+        tokenizer, config.mlm_probability, config.mask_replace_prob, config.random_replace_prob
+    )
 
 
 def _build_vocabulary(table: pa.Table, config: TrainingConfig, base: Vocabulary | None) -> Vocabulary:
