@@ -10,19 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from common import print_header, print_row, read_json_lines
+from common import is_valid_compile_error, list_thresholds, print_header, print_row, read_json_lines
 from datasets import Dataset, DatasetDict
+from rapidfuzz.distance import Levenshtein
 
 import hf_codenet
 from hf_codenet.hardware import get_physical_core_count
 from hf_codenet.tokenization.lexer import LineIndex, classify_lexeme, lex_lexemes
 from hf_codenet.tokenization.rules import KEYWORDS
+from hf_codenet.tokenization.spelling import replace_spans
 
 TOOL_COMMANDS = {
     "gcc": ["gcc", "-O2", "-Wall", "-Wextra", "-S", "-o", "/dev/null"],
     "cppcheck": ["cppcheck", "--quiet", "--enable=warning,style", "--template=gcc"],
 }
-THRESHOLDS = sorted({0.1, 0.2, 0.3, 0.4, 0.5, DEFAULT_CHECK_THRESHOLD})
 
 
 def apply_fix(bug):
@@ -45,21 +46,25 @@ def rank_tokens(texts, model, count):
     for finding in hf_codenet.check(
         texts={str(index): text for index, text in enumerate(texts)}, model=model, top_per_file=count
     ).findings:
-        findings[finding.path].append(finding)
-    return [findings[str(index)] for index in range(len(texts))]
+        findings[finding.path] += [finding, *finding.alternatives]
+    return [
+        sorted(findings[str(index)], key=lambda finding: -finding.probability) for index in range(len(texts))
+    ]
 
 
 class ModelResults:
     """Each bug's rank and probability, whether its fix is right, and the top probability once fixed."""
 
     def __init__(self, bugs, model):
+        self.threshold, self.thresholds = model.calibration.threshold, list_thresholds(model)
         self.ranks, self.probabilities = np.full(len(bugs), np.inf), np.zeros(len(bugs))
         self.has_correct_fix = np.zeros(len(bugs), bool)
         for index, (bug, findings) in enumerate(zip(bugs, rank_tokens([b["code"] for b in bugs], model, 10))):
             for rank, finding in enumerate(findings, 1):
-                if (finding.line, finding.column) == (bug["line"], bug["column"]):
+                if finding.found and (finding.line, finding.column) == (bug["line"], bug["column"]):
                     self.ranks[index], self.probabilities[index] = rank, finding.probability
                     self.has_correct_fix[index] = finding.expected == bug["expected"]
+                    break
         fixed = rank_tokens(list(map(apply_fix, bugs)), model, 1)
         self.fixed_probabilities = np.array(
             [findings[0].probability if findings else 0 for findings in fixed]
@@ -89,10 +94,10 @@ def report_ranking(bugs, results):
         print_row(kind, is_selected.sum(), *(f"{rate[is_selected].mean():.1%}" for rate in rates))
     print()
     print_header("Threshold", "Bugs reported", "Fixed programs flagged")
-    for threshold in THRESHOLDS:
+    for threshold in results.thresholds:
         rates = results.probabilities >= threshold, results.fixed_probabilities >= threshold
         print_row(
-            f"{threshold}{' (default)' * (threshold == DEFAULT_CHECK_THRESHOLD)}",
+            f"{threshold}{' (default)' * (threshold == results.threshold)}",
             *(f"{r.mean():.1%}" for r in rates),
         )
     print()
@@ -100,9 +105,9 @@ def report_ranking(bugs, results):
 
 def report_tools(bugs, results):
     """A peer finds a bug if it warns on the bug's line, and no longer does once the bug is fixed."""
-    is_found = {"check": results.probabilities >= DEFAULT_CHECK_THRESHOLD}
+    is_found = {"check": results.probabilities >= results.threshold}
     is_on_line = dict(is_found)
-    is_flagged = {"check": results.fixed_probabilities >= DEFAULT_CHECK_THRESHOLD}
+    is_flagged = {"check": results.fixed_probabilities >= results.threshold}
     for name, command in TOOL_COMMANDS.items():
         buggy, fixed = (
             find_warning_lines(command, texts)
@@ -128,6 +133,29 @@ def report_tools(bugs, results):
         rates = is_on_line[name].mean(), found.mean(), *(found[kinds == kind].mean() for kind in kind_names)
         print_row(name, *(f"{rate:.1%}" for rate in rates), is_unique.sum(), f"{is_flagged[name].mean():.1%}")
     print()
+
+
+def report_compile_errors(path, model):
+    """No compiler is used, except to select the pairs."""
+    rows = [
+        row
+        for row in read_json_lines(path)
+        if Levenshtein.distance(lex_lexemes(row["code"]), lex_lexemes(row["fixed_code"])) == 1
+    ]
+    rows = list(filter(is_valid_compile_error, rows))
+    outcomes = defaultdict(list)
+    for row, findings in zip(rows, rank_tokens([row["code"] for row in rows], model, 5)):
+        fixed = lex_lexemes(row["fixed_code"])
+        is_fix = [lex_lexemes(replace_spans(row["code"], [f.splice])) == fixed for f in findings[:5]]
+        is_reported = any(is_fix[:1]) and findings[0].probability >= model.calibration.threshold
+        kind = ("replace", "insert", "delete")[len(fixed) - len(lex_lexemes(row["code"]))]
+        for key in ("all", kind):
+            outcomes[key].append((any(is_fix[:1]), any(is_fix), is_reported))
+    print_header(
+        "The author's edit", "Compile errors", "Ranks first", "In the first five", "First, and reported"
+    )
+    for kind, values in outcomes.items():
+        print_row(kind, len(values), *(f"{rate:.1%}" for rate in np.mean(values, axis=0)))
 
 
 def is_version_of(lexemes, bug_lexemes):
@@ -162,6 +190,7 @@ def train_on_solutions(bugs, solutions_directory, model, output_directory, optio
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bugs", required=True, help="one-token-bugs.jsonl.gz")
+    parser.add_argument("--compile-errors", help="also measure on this split of compile-errors")
     parser.add_argument("--split", default="test")
     parser.add_argument("--model", default=hf_codenet.pretrained_path())
     parser.add_argument("--no-tools", action="store_true", help="do not run gcc and cppcheck")
@@ -184,6 +213,8 @@ def main():
     report_ranking(bugs, results)
     if not arguments.no_tools:
         report_tools(bugs, results)
+    if arguments.compile_errors:
+        report_compile_errors(arguments.compile_errors, hf_codenet.load_model(model))
 
 
 if __name__ == "__main__":

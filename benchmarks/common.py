@@ -37,6 +37,16 @@ def read_json_lines(path):
         return list(map(json.loads, lines))
 
 
+def is_valid_compile_error(row):
+    """The labels are clang's, so a pair counts only if gcc rejects the program and accepts its fix."""
+    command = ["gcc", "-fsyntax-only", "-w", "-x", "c", "-"]
+    statuses = (
+        subprocess.run(command, input=row[key].encode(), capture_output=True).returncode
+        for key in ("code", "fixed_code")
+    )
+    return bool(next(statuses)) and not next(statuses)
+
+
 def measure_median_seconds(function, repeat_count=1):
     """With more than one repeat, an extra first call warms up."""
     durations = []
@@ -106,3 +116,7 @@ def format_accuracy(metrics, name="top1", decimal_count=2):
     """Return an accuracy from `EvaluationResult.to_dict` and its interval, as percentages."""
     accuracy, low, high = (100 * metrics[name + suffix] for suffix in ("", "_low", "_high"))
     return f"{accuracy:.{decimal_count}f} ({low:.1f}-{high:.1f})"
+
+
+def list_thresholds(model):
+    return sorted({0.1, 0.2, 0.3, 0.4, 0.5, model.calibration.threshold})

@@ -1,6 +1,7 @@
 """Measure `check` on library projects: false reports, planted bugs, time and memory. Linux only."""
 
 import argparse
+import os
 import random
 import resource
 import shutil
@@ -11,15 +12,20 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from common import format_duration, measure_median_seconds, measure_process, print_header, print_row
-from hf_codenet.inference.checking import DEFAULT_CHECK_THRESHOLD
-from hf_codenet.inference.spelling import replace_spans
+from common import (
+    format_duration,
+    list_thresholds,
+    measure_median_seconds,
+    measure_process,
+    print_header,
+    print_row,
+)
 
 import hf_codenet
 from hf_codenet.constants import MAX_FILE_BYTES
+from hf_codenet.tokenization.spelling import replace_spans
 
 COMMAND = [sys.executable, "-m", "hf_codenet"]
-THRESHOLDS = sorted({0.1, 0.2, 0.3, 0.4, 0.5, DEFAULT_CHECK_THRESHOLD})
 # Chosen uniformly, and so independently of the rates that the model was trained with.
 OPERATOR_FAMILIES = [
     family.split() for family in ("< <= > >= == !=", "&& ||", "+ -", "++ --", "+= -=", "<< >>")
@@ -37,11 +43,13 @@ def count_lines(directory):
 
 def measure_reports(arguments):
     """Released code has few one-token bugs, so nearly every report on it is false."""
-    print_header("Reports per 1,000 lines", "Lines", *THRESHOLDS)
-    total_counts, total_line_count = np.zeros(len(THRESHOLDS)), 0
+    print_header("Reports per 1,000 lines", "Lines", *arguments.thresholds)
+    total_counts, total_line_count = np.zeros(len(arguments.thresholds)), 0
     for package in sorted(arguments.packages.iterdir()):
-        findings = hf_codenet.check(package, arguments.model, threshold=THRESHOLDS[0]).findings
-        counts = np.array([sum(f.probability >= threshold for f in findings) for threshold in THRESHOLDS])
+        findings = hf_codenet.check(package, arguments.model, threshold=arguments.thresholds[0]).findings
+        counts = np.array(
+            [sum(f.probability >= threshold for f in findings) for threshold in arguments.thresholds]
+        )
         line_count = count_lines(package)
         print_row(package.name, f"{line_count:,}", *(f"{1000 * count / line_count:.2f}" for count in counts))
         total_counts, total_line_count = total_counts + counts, total_line_count + line_count
@@ -99,12 +107,16 @@ def measure_planted_bugs(arguments):
         if compile_to_assembly(mutant, path, package) in (None, assemblies[path]):
             continue
         findings = hf_codenet.check(texts=mutant, model=model, top_per_file=20).findings
-        hits = [(rank, f) for rank, f in enumerate(findings, 1) if f.start == token.start] or [(0, None)]
+        hits = [(rank, f) for rank, f in enumerate(findings, 1) if f.found and f.start == token.start] or [
+            (0, None)
+        ]
         rank, finding = hits[0]
-        is_reported = [bool(finding) and finding.probability >= threshold for threshold in THRESHOLDS]
+        is_reported = [
+            bool(finding) and finding.probability >= threshold for threshold in arguments.thresholds
+        ]
         for key in ("all", kind):
             outcomes[key].append((rank == 1, rank == 1 and finding.expected == token.spelling, *is_reported))
-    print_header("Planted bug", "Count", "First in its file", "With the right fix", *THRESHOLDS)
+    print_header("Planted bug", "Count", "First in its file", "With the right fix", *arguments.thresholds)
     for kind, rows in outcomes.items():
         print_row(kind, len(rows), *(f"{rate:.1%}" for rate in np.mean(rows, axis=0)))
 
@@ -118,18 +130,21 @@ def report_command(name, command, **options):
 def measure_speed(arguments):
     project = arguments.project
     print_header(f"{project.name}, {count_lines(project):,} lines", "Time", "Private memory")
-    report_command("`check`", [*COMMAND, "check", project])
+    with tempfile.TemporaryDirectory() as directory:
+        environment = os.environ | {"HF_CODENET_CACHE": directory}
+        for command in ("check", "score"):
+            for name in (f"`{command}`", "The same again, from the cache"):
+                report_command(name, [*COMMAND, command, project], env=environment)
     report_command(
         "`cppcheck --enable=warning -j2`", ["cppcheck", "--quiet", "--enable=warning", "-j2", project]
     )
-    report_command("`score`", [*COMMAND, "score", project])
     with tempfile.TemporaryDirectory() as directory:
         shutil.copytree(project, directory, dirs_exist_ok=True)
         for git_arguments in ("init", "add .", "-c user.name=a -c user.email=a@example.invalid commit -m a"):
             subprocess.run(["git", *git_arguments.split()], cwd=directory, check=True, capture_output=True)
         largest = max(list_sources(Path(directory)), key=lambda path: path.stat().st_size)
         largest.write_text(largest.read_text().replace("return (0);", "return (1);", 3))
-        command = [*COMMAND, "check", ".", "--diff", "HEAD"]
+        command = [*COMMAND, "check", ".", "--diff", "HEAD", "--no-cache"]
         seconds = measure_median_seconds(
             lambda: subprocess.run(command, cwd=directory, capture_output=True), 5
         )
@@ -156,7 +171,7 @@ def measure_scale(arguments):
             f"Ten copies of {arguments.project.name}": "copies",
         }
         for name, path in inputs.items():
-            report_command(name, [*COMMAND, "check", directory / path], preexec_fn=limit_memory)
+            report_command(name, [*COMMAND, "check", directory / path, "--no-cache"], preexec_fn=limit_memory)
 
 
 def main():
@@ -175,6 +190,7 @@ def main():
     parser.add_argument("--mutations", type=int, default=200)
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
     arguments = parser.parse_args()
+    arguments.thresholds = list_thresholds(hf_codenet.load_model(arguments.model))
     arguments.project = arguments.packages / arguments.project
     for name in arguments.only:
         jobs[name](arguments)

@@ -234,7 +234,7 @@ class Benchmark:
         for command in ("check", "score"):
             report(
                 f"Cold `{command}` of one program",
-                measure_cold_start(command, program),
+                measure_cold_start(command, program, "--no-cache"),
                 "the same",
                 baseline_seconds,
             )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Literal, Self, get_args, get_origin
 
-from hf_codenet.constants import Tokenization
+from hf_codenet.constants import TokenizationName
 from hf_codenet.errors import UserError, validate_choice, validate_range
 
 # The fields that `BertConfig` has too, and that saved weights fix.
@@ -105,7 +105,9 @@ class _ValidatedConfig:
 class TrainingConfig(_ValidatedConfig):
     """The settings that determine a run's weights. The defaults are the `tuned` preset."""
 
-    tokenization: Tokenization = _define_setting("class", "class tokens, or lexemes with identifier slots")
+    tokenization: TokenizationName = _define_setting(
+        "class", "class tokens, or lexemes with identifier slots"
+    )
     num_hidden_layers: int = _define_setting(1, "encoder layers", 1, key="layers")
     hidden_size: int = _define_setting(128, "hidden size", 4)
     num_attention_heads: int = _define_setting(8, "attention heads", 1, key="heads")

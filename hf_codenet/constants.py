@@ -7,10 +7,11 @@ from typing import Literal
 VERSION = "0.2.0"
 
 StrPath = str | os.PathLike[str]
-Tokenization = Literal["class", "lexeme"]
+TokenizationName = Literal["class", "lexeme"]
 
 DATA_DIRECTORY = Path(__file__).parent / "data"
 PRETRAINED_DIRECTORY = DATA_DIRECTORY / "pretrained"
+SAMPLE_PATH = DATA_DIRECTORY / "sample.jsonl"
 
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"

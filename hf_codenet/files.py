@@ -89,7 +89,7 @@ def write_atomically(target: Path, *, clean_up_after_kill: bool = False) -> Iter
         try:
             temporary_directory.mkdir(parents=True)
             yield temporary_path
-            fsync_directory(temporary_directory)
+            fsync_files(temporary_directory)
             if is_existing_directory and temporary_path.is_dir():
                 # JSON manifests move last, so that they never describe missing files.
                 for entry in sorted(temporary_path.iterdir(), key=lambda entry: entry.suffix == ".json"):
@@ -105,7 +105,7 @@ def write_atomically(target: Path, *, clean_up_after_kill: bool = False) -> Iter
                     parent.rmdir()
 
 
-def fsync_directory(directory: Path) -> None:
+def fsync_files(directory: Path) -> None:
     for path in directory.rglob("*"):
         if path.is_file():
             with path.open("r+b") as file:

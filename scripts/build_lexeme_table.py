@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from hf_codenet.files import iter_files
+from hf_codenet.sources.decoding import read_source
 from hf_codenet.tokenization.lexer import classify_lexeme, lex_lexemes
 from hf_codenet.tokenization.rules import CLASS_NAMES, CLASS_TOKENS
-from hf_codenet.tokenization.sources import read_source
 from hf_codenet.tokenization.vocabulary import LEXEME_TABLE_PATH
 
 TABLE_SIZE = 2_048  # the class tokens included

@@ -18,8 +18,8 @@ from pathlib import Path, PurePosixPath
 
 import hf_codenet
 from hf_codenet.errors import InvalidFileError
+from hf_codenet.sources.decoding import decode_source
 from hf_codenet.tokenization.lexer import classify_lexeme, lex_class_tokens, lex_lexemes
-from hf_codenet.tokenization.sources import decode_source
 
 # The main licence of each upstream project; Debian's copyright files list the exceptions.
 PACKAGE_LICENSES = {

@@ -11,19 +11,20 @@ from hf_codenet.corpus.loading import CorpusLoader
 from hf_codenet.evaluation.predictions import EncodedRows
 from hf_codenet.modeling.calibration import MatchingWeights
 from hf_codenet.modeling.context_matching import find_context_matches, mix_context_matches
+from hf_codenet.tokenization.schemes import LEXEME_TOKENIZATION
 
 OPTIMIZER_OPTIONS = {"eps": 1e-3, "maxiter": 15}  # the loss is in float32, so a smaller step is noise
 
 
 def collect_examples(model, table, draw_count):
     """Return (predictions, matches, original ids) for each batch of uniformly drawn lexemes."""
-    encoded = EncodedRows.from_table(table, model.vocabulary, "lexeme", model.max_length)
+    encoded = EncodedRows.from_table(table, model.vocabulary, LEXEME_TOKENIZATION, model.max_length)
     row_indices = np.flatnonzero(encoded.contexts.lengths > model.max_length)
     targets = encoded.select_targets(row_indices, encoded.draw_positions(draw_count, seed=0))
     files, positions = encoded.get_contexts(targets)
     examples = []
     windows = encoded.get_windows(targets, model.max_length)
-    for batch in model.predict_positions(*windows, tokenization="lexeme"):
+    for batch in model.predict_positions(*windows, tokenization=LEXEME_TOKENIZATION):
         indices = batch.target_indices
         matches = find_context_matches(files[indices], positions[indices], model.vocabulary.mask_token_id)
         examples.append((batch, matches, files.ids[files.start_offsets[indices] + positions[indices]]))

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from hf_codenet import tokenize
 from hf_codenet.constants import MAX_FILE_BYTES
 from hf_codenet.errors import InvalidFileError
+from hf_codenet.sources.decoding import decode_source
 from hf_codenet.tokenization.class_text import detect_class_tokens
 from hf_codenet.tokenization.lexer import classify_lexeme, iter_comments, lex_class_tokens, scan_masked_text
 from hf_codenet.tokenization.rules import CLASS_TOKENS
-from hf_codenet.tokenization.sources import decode_source
 from tests.helpers import write_files
 
 FRAGMENTS = [*"\"'/*\\\n\r <>=.#[]()+-&|;:%019exuLR_$@é\u3000\x1a\x01\x1c", "//", "/*", "*/", "\\\n", "int"]

@@ -20,7 +20,7 @@ from datasets import Dataset, DatasetDict
 
 from hf_codenet import UserError, load_corpus, prepare
 from hf_codenet.corpus import archives
-from hf_codenet.tokenization import sources
+from hf_codenet.sources import decoding
 from tests.helpers import (
     build_source_tree,
     build_tar_archive,
@@ -398,7 +398,7 @@ def test_archive_member_paths_are_never_written(tmp_path, monkeypatch):
 def test_size_limits_are_enforced(tmp_path, monkeypatch):
     write_files(tmp_path, {"a.tar.gz": build_tar_archive({"a.c": " " * 3_000_000}), "a.toks": "id " * 1000})
     monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 1 << 20)
-    monkeypatch.setattr(sources, "MAX_LINE_LENGTH", 1000)
+    monkeypatch.setattr(decoding, "MAX_LINE_LENGTH", 1000)
     with pytest.raises(UserError, match="expands to more than the limit"):
         load_corpus(tmp_path / "a.tar.gz")
     with pytest.raises(UserError, match=r"a\.toks:1 is longer than the limit"):

@@ -448,7 +448,7 @@ def test_continuing_converts_between_tokenizations(
     _, vocabulary = continue_without_learning(
         two_layer_model_directory, "sample", tmp_path / "b", tokenization="lexeme"
     )
-    assert vocabulary.tokenization == "lexeme"
+    assert vocabulary.has_slots
     with pytest.raises(UserError, match="has only class tokens"):
         train(tmp_path / "classes", tmp_path / "c", preset="lexeme")
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from hf_codenet.checking.edits import Edit, EditKind, build_edit
 from hf_codenet.checking.lexed_source import LexedSource
-from hf_codenet.errors import UserError
 from hf_codenet.modeling.predictor import MaskedLMPredictor, PredictionBatch
+from hf_codenet.tokenization.schemes import (
+    LEXEME_TOKENIZATION,
+)
 from hf_codenet.tokenization.sequences import TokenSequences
 from hf_codenet.tokenization.vocabulary import EncodedText
 
@@ -67,10 +69,7 @@ class _Predictions(NamedTuple):
 
 class EditProposer:
     def __init__(self, model: MaskedLMPredictor) -> None:
-        if model.vocabulary.tokenization != "lexeme":
-            raise UserError(
-                "`model` reads only class tokens, so it cannot name a replacement; pass a lexeme model"
-            )
+        LEXEME_TOKENIZATION.validate_vocabulary(model.vocabulary)
         self.model = model
 
     def propose_edits(
@@ -151,7 +150,9 @@ class EditProposer:
         if not gaps:
             return
         sequences = TokenSequences.from_lists(windows)
-        for batch in self.model.predict_positions(sequences, np.array(positions), tokenization="lexeme"):
+        for batch in self.model.predict_positions(
+            sequences, np.array(positions), tokenization=LEXEME_TOKENIZATION
+        ):
             token_ids = batch.get_top_k_ids(choice_count)
             probabilities = np.exp(batch.get_log_probabilities(token_ids))
             for gap_index, *choice_arrays in zip(

@@ -1,8 +1,8 @@
 """From source texts to calibrated edits, each with the edits that it makes unnecessary."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -66,14 +66,25 @@ class EditRanker:
         is_selected: np.ndarray | None = None,
     ) -> list[list[RankedProposal]]:
         """Return each source's edits, best first: those that reach `threshold`, or at least `top_count`."""
-        texts = [self._model.vocabulary.encode_text(source.lexemes) for source in sources]
-        proposal_lists = self._proposer.propose_edits(texts, build_limits(threshold, top_count), is_selected)
         rankings = []
-        for source, encoded, proposals in zip(sources, texts, proposal_lists):
-            ranking = self._calibrate(source, encoded, proposals)
+        for encoded, ranking in self._iter_rankings(sources, build_limits(threshold, top_count), is_selected):
             reported = [entry for entry in ranking if top_count or entry.probability >= threshold]
             rankings.append(self._group_alternatives(encoded, reported))
         return rankings
+
+    def compute_top_probabilities(self, sources: Sequence[LexedSource], threshold: float) -> list[float]:
+        """Return the probability of each source's best edit. One below `threshold` can be given as 0."""
+        rankings = self._iter_rankings(sources, replace(build_limits(threshold, None), max_count=16), None)
+        return [ranking[0].probability if ranking else 0 for _, ranking in rankings]
+
+    def _iter_rankings(
+        self, sources: Sequence[LexedSource], limits: ProposalLimits, is_selected: np.ndarray | None
+    ) -> Iterator[tuple[EncodedText, list[RankedProposal]]]:
+        texts = [self._model.vocabulary.encode_text(source.lexemes) for source in sources]
+        for source, encoded, proposals in zip(
+            sources, texts, self._proposer.propose_edits(texts, limits, is_selected)
+        ):
+            yield encoded, self._calibrate(source, encoded, proposals)
 
     def _calibrate(
         self, source: LexedSource, encoded: EncodedText, proposals: list[Proposal]

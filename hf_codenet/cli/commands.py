@@ -15,9 +15,9 @@ from hf_codenet.constants import CONFUSIONS_PLOT_NAME, RUN_MANIFEST_NAME
 from hf_codenet.errors import InvalidFileError, UserError, validate_range
 from hf_codenet.files import expand_path
 from hf_codenet.reporting import text as text_format
+from hf_codenet.sources.decoding import STDIN_PATH, read_source
 from hf_codenet.tokenization.class_text import TOKEN_FILE_SUFFIX, parse_token_file
 from hf_codenet.tokenization.lexer import Token, iter_tokens, lex_class_tokens
-from hf_codenet.tokenization.sources import STDIN_PATH, read_source
 
 logger = logging.getLogger(__name__)
 

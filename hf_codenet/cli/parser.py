@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from hf_codenet.configuration import PRESETS, RuntimeConfig, TrainingConfig, get_setting_names
-from hf_codenet.constants import VERSION, Tokenization, pretrained_path
+from hf_codenet.constants import VERSION, TokenizationName, pretrained_path
 from hf_codenet.errors import replace_control_characters
 
 OUTPUT_FORMATS = ("text", "json", "sarif", "github")
@@ -114,7 +114,7 @@ def _add_evaluate_flags(parser: ArgumentParser) -> None:
         "--split", help="train, validation, test or all (default: test, or all of unseen, unsplit data)"
     )
     parser.add_argument(
-        "--tokenization", choices=get_args(Tokenization), help="default: the run's, or else class"
+        "--tokenization", choices=get_args(TokenizationName), help="default: the run's, or else class"
     )
     parser.add_argument("--seed", type=int, help="for the drawn positions (default: 0)")
     parser.add_argument("--draws", type=int, help="positions drawn in each program (default: 1)")
@@ -142,7 +142,9 @@ def _add_prepare_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", help=_DATA_HELP)
     parser.add_argument("--output", required=True, help="a new or empty directory")
     parser.add_argument(
-        "--tokenization", choices=get_args(Tokenization), help="lexeme also keeps the source (default: class)"
+        "--tokenization",
+        choices=get_args(TokenizationName),
+        help="lexeme also keeps the source (default: class)",
     )
     parser.add_argument(
         "--split-by",
@@ -167,7 +169,7 @@ def _add_fill_flags(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--tokenization",
-        choices=get_args(Tokenization),
+        choices=get_args(TokenizationName),
         help="lexeme reads the text as C (default: detected)",
     )
     parser.add_argument(

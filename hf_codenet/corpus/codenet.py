@@ -10,7 +10,7 @@ from hf_codenet.corpus.archives import Member
 from hf_codenet.corpus.documents import Document, DocumentKind, Location, ReadLog
 from hf_codenet.corpus.tables import load_hub_dataset
 from hf_codenet.errors import InvalidFileError, UserError
-from hf_codenet.tokenization.sources import decode_source
+from hf_codenet.sources.decoding import decode_source
 
 CODENET_URLS = [
     f"https://{host}/dax-project-codenet/1.0.0/Project_CodeNet_MLM.tar.gz"

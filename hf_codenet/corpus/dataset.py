@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import DatasetDict
 
-from hf_codenet.constants import Tokenization
+from hf_codenet.constants import TokenizationName
 from hf_codenet.corpus.documents import SPLIT_NAMES
 from hf_codenet.errors import UserError, replace_control_characters, sanitize_line
 
@@ -28,7 +28,7 @@ class CorpusInfo:
     row_counts: dict[str, int]  # a long file has several rows
     skipped: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    tokenization: Tokenization = "class"
+    tokenization: TokenizationName = "class"
     has_given_splits: bool = True
     origin: str | None = None  # for `codenet`, the URL or Hub id that was used
 

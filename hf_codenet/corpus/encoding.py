@@ -9,6 +9,9 @@ import pyarrow.compute as pc
 
 from hf_codenet.corpus.rows import LEXEME_SEPARATOR
 from hf_codenet.corpus.tables import LEXEMES_COLUMN
+from hf_codenet.tokenization.schemes import (
+    Tokenization,
+)
 from hf_codenet.tokenization.sequences import TokenSequences
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
@@ -25,13 +28,13 @@ def count_tokens(table: pa.Table) -> Counter[str]:
     return counts
 
 
-def encode_rows(table: pa.Table, vocabulary: Vocabulary, use_lexemes: bool = False) -> TokenSequences:
-    """Return one sequence for each row. With `use_lexemes`, rows that have none stay class tokens."""
+def encode_rows(table: pa.Table, vocabulary: Vocabulary, tokenization: Tokenization) -> TokenSequences:
+    """Return one sequence for each row. A row without lexemes stays class tokens."""
 
     def iter_batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for batch in table.to_batches(_BATCH_SIZE):
             ids, lengths = _encode_column(batch["text"], " ", vocabulary.encode_tokens)
-            if use_lexemes:
+            if tokenization.has_spellings:
                 lexemes = batch[LEXEMES_COLUMN]
                 has_lexemes = np.repeat(lexemes.is_valid().to_numpy(zero_copy_only=False), lengths)
                 ids[has_lexemes], _ = _encode_column(
@@ -39,20 +42,8 @@ def encode_rows(table: pa.Table, vocabulary: Vocabulary, use_lexemes: bool = Fal
                 )
             yield ids, lengths
 
-    dtype = np.int32 if use_lexemes else np.min_scalar_type(len(vocabulary)).type
+    dtype = np.int32 if tokenization.has_spellings else np.min_scalar_type(len(vocabulary)).type
     return TokenSequences.from_batches(iter_batches(), dtype)
-
-
-def join_rows(table: pa.Table, rows: TokenSequences) -> tuple[TokenSequences, np.ndarray]:
-    """Join consecutive rows with the same name. Return the documents, and each row's document index."""
-    names = table["name"]
-    starts_document = np.ones(len(table), bool)
-    starts_document[1:] = pc.not_equal(names[1:], names[:-1]).to_numpy()
-    first_rows = np.flatnonzero(starts_document)
-    documents = TokenSequences(
-        rows.ids, rows.start_offsets[first_rows], np.add.reduceat(rows.lengths, first_rows)
-    )
-    return documents, starts_document.cumsum() - 1
 
 
 def _encode_column(

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, get_args
 
 from datasets import Dataset, DatasetDict, IterableDataset
 
-from hf_codenet.constants import DATA_DIRECTORY, StrPath, Tokenization
+from hf_codenet.constants import SAMPLE_PATH, StrPath, TokenizationName
 from hf_codenet.corpus import codenet
 from hf_codenet.corpus.dataset import IN_MEMORY_SOURCE, Corpus, CorpusInfo, compute_digest
 from hf_codenet.corpus.documents import DROPPED, SPLIT_NAMES, Document, ReaderOptions, ReadLog
@@ -31,7 +31,7 @@ from hf_codenet.corpus.tables import (
 )
 from hf_codenet.errors import UserError, validate_choice
 from hf_codenet.files import compute_sha256, expand_path
-from hf_codenet.tokenization.sources import validate_encoding
+from hf_codenet.sources.decoding import validate_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 def load_corpus(
     data: DataSource = DEFAULT_SOURCE,
     *,
-    tokenization: Tokenization = "class",
+    tokenization: TokenizationName = "class",
     column: str | None = None,
     group_column: str | None = None,
     encoding: str | None = None,
@@ -105,13 +105,13 @@ def prepare(source: DataSource, output: StrPath, **options: Any) -> CorpusInfo:
 
 @dataclass(frozen=True)
 class CorpusLoader:
-    tokenization: Tokenization = "class"
+    tokenization: TokenizationName = "class"
     reader_options: ReaderOptions = field(default_factory=ReaderOptions)
     split_options: SplitOptions = field(default_factory=SplitOptions)
     legacy_digest: str | None = None  # of a run that an earlier version split; its data keeps those splits
 
     def __post_init__(self) -> None:
-        validate_choice("tokenization", self.tokenization, get_args(Tokenization))
+        validate_choice("tokenization", self.tokenization, get_args(TokenizationName))
         validate_encoding(self.reader_options.encoding)
 
     def load(self, data: DataSource) -> Corpus:
@@ -157,7 +157,7 @@ class CorpusLoader:
 
     def _load_named(self, name: str) -> Corpus:
         if name != DEFAULT_SOURCE:
-            return self._load_path(DATA_DIRECTORY / "sample.jsonl", name)
+            return self._load_path(SAMPLE_PATH, name)
         # IBM's archive has only class tokens.
         urls = codenet.CODENET_URLS if self.tokenization == "class" else []
         loaders: list[Callable[[], Corpus]] = [partial(self._load_url, url, name, url) for url in urls]
@@ -209,7 +209,7 @@ class CorpusLoader:
         ):
             corpus.report = replace(original_report, has_given_splits=True)
         else:
-            tokenization: Tokenization = "lexeme" if has_lexemes else "class"
+            tokenization: TokenizationName = "lexeme" if has_lexemes else "class"
             corpus.report = CorpusInfo(
                 IN_MEMORY_SOURCE,
                 digest,

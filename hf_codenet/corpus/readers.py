@@ -34,8 +34,8 @@ from hf_codenet.corpus.tables import (
     read_table_file,
 )
 from hf_codenet.errors import InvalidFileError, UserError
+from hf_codenet.sources.decoding import C_SUFFIXES, decode_source, iter_token_lines, read_limited
 from hf_codenet.tokenization.class_text import TOKEN_FILE_SUFFIX, parse_token_line
-from hf_codenet.tokenization.sources import C_SUFFIXES, decode_source, iter_token_lines, read_limited
 
 UNSUPPORTED_REASON = "not a .c, .h, .toks or table file (`glob` selects other files as C)"
 _NO_PROGRAMS_REASON = "table without programs in the code column (`column` chooses another)"

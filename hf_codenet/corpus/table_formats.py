@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from hf_codenet.corpus.archives import Member
 from hf_codenet.errors import InvalidFileError, UserError
-from hf_codenet.tokenization.sources import NOT_TEXT_REASON
+from hf_codenet.sources.decoding import NOT_TEXT_REASON
 
 BATCH_SIZE = 500
 

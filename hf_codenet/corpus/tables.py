@@ -24,8 +24,8 @@ from hf_codenet.corpus.table_formats import (
     translate_table_errors,
 )
 from hf_codenet.errors import InvalidFileError, UserError
+from hf_codenet.sources.decoding import decode_source
 from hf_codenet.tokenization.class_text import detect_class_tokens
-from hf_codenet.tokenization.sources import decode_source
 
 DEFAULT_COLUMN = "code"
 DEFAULT_GROUP_COLUMN = "problem"

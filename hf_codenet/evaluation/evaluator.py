@@ -1,17 +1,16 @@
 """Evaluate a model on a corpus."""
 
 import time
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 import numpy as np
 from tqdm import tqdm
 
-from hf_codenet.constants import Tokenization
+from hf_codenet.constants import TokenizationName
 from hf_codenet.corpus.dataset import Corpus, get_file_indices
 from hf_codenet.corpus.documents import SPLIT_NAMES, ReaderOptions
 from hf_codenet.corpus.encoding import encode_rows
 from hf_codenet.corpus.loading import DataSource
-from hf_codenet.corpus.training_record import RunManifest
 from hf_codenet.errors import UserError, validate_choice, validate_range
 from hf_codenet.evaluation.comparison import PairedComparison, load_other_model
 from hf_codenet.evaluation.file_rows import FileRows
@@ -20,12 +19,17 @@ from hf_codenet.evaluation.results import EvaluationResult, ResultAccumulator
 from hf_codenet.evaluation.selection import load_evaluation_corpus, load_run_manifest, select_rows
 from hf_codenet.modeling.loading import ModelSource, load_model
 from hf_codenet.modeling.predictor import MaskedLMPredictor
+from hf_codenet.tokenization.schemes import (
+    CLASS_TOKENIZATION,
+    LEXEME_TOKENIZATION,
+    Tokenization,
+    get_tokenization,
+)
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from hf_codenet.evaluation.subword import SubwordModel
 
 _CHUNK_ROW_COUNT = 2_500
 _BASELINE_SAMPLE_SIZE = 2_000
@@ -37,7 +41,7 @@ def evaluate(
     *,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     split: str | None = None,
-    tokenization: Tokenization | None = None,
+    tokenization: TokenizationName | None = None,
     seed: int = 0,
     draws: int = 1,
     all_positions: bool = False,
@@ -84,31 +88,29 @@ def evaluate(
         validate_choice("split", split, (*SPLIT_NAMES, "all"))
     validate_range("seed", seed, 0)
     validate_range("draws", draws, 1)
-    if match_context:
-        if tokenization == "class":
-            raise UserError("`match_context` needs `tokenization` lexeme, not class")
-        tokenization = tokenization or "lexeme"
     predictor = load_model(model, tokenizer, threads=threads)
     other = None if compare_to is None else load_other_model(compare_to, threads)
     manifest = load_run_manifest(predictor)
-    preferred_tokenization = _choose_tokenization(tokenization, predictor, other, manifest)
-    reader_options = ReaderOptions(column, group_column, encoding, glob, config, revision)
-    corpus = load_evaluation_corpus(data, manifest, preferred_tokenization, reader_options)
-    is_optional = tokenization is None and (other is None or isinstance(other, MaskedLMPredictor))
-    tokenization = (
-        "class" if is_optional and corpus.report.tokenization == "class" else preferred_tokenization
-    )
-
     predictors = [predictor, other] if isinstance(other, MaskedLMPredictor) else [predictor]
-    selection = select_rows(corpus, split, predictors, tokenization)
+    has_subword_model = other is not None and len(predictors) == 1
+    required = _find_required_tokenization(tokenization, match_context, has_subword_model)
+    is_lexeme_run = manifest is not None and all(candidate.vocabulary.has_slots for candidate in predictors)
+    preferred = required or (LEXEME_TOKENIZATION if is_lexeme_run else CLASS_TOKENIZATION)
+    for candidate in predictors:
+        preferred.validate_vocabulary(candidate.vocabulary)
+    reader_options = ReaderOptions(column, group_column, encoding, glob, config, revision)
+    corpus = load_evaluation_corpus(data, manifest, preferred.name, reader_options)
+    chosen = preferred if required or corpus.report.tokenization == preferred.name else CLASS_TOKENIZATION
+
+    selection = select_rows(corpus, split, predictors, chosen)
     max_length = min(candidate.max_length for candidate in predictors)
-    encoded = EncodedRows.from_table(selection.table, predictor.vocabulary, tokenization, max_length)
+    encoded = EncodedRows.from_table(selection.table, predictor.vocabulary, chosen, max_length)
     # Positions are drawn in excluded files too, so that excluding one does not move those in the others.
     is_drawn = selection.is_selected | ~np.isin(selection.row_files, selection.file_indices)
     files = FileRows.from_table(selection.table, encoded.rows.lengths * is_drawn)
     positions = None if all_positions else files.draw_positions(draws, seed)
     accumulator = ResultAccumulator(
-        predictor.vocabulary, _find_most_frequent_token(corpus, predictor.vocabulary, tokenization)
+        predictor.vocabulary, _find_most_frequent_token(corpus, predictor.vocabulary, chosen)
     )
     comparison = None
     if other is not None:
@@ -124,50 +126,36 @@ def evaluate(
     return EvaluationResult(
         data=corpus.report.source,
         split=selection.split,
-        tokenization=tokenization,
+        tokenization=chosen.name,
         match_context=match_context,
         max_length=max_length,
         truncated_count=len(np.unique(selection.row_files[encoded.truncated & selection.is_selected])),
         excluded_count=len(files) - len(selection.file_indices),
         has_training_record=selection.has_training_record,
         comparison=comparison.summarize() if comparison else None,
-        **accumulator.summarize(tokenization, by_token=all_positions),
+        **accumulator.summarize(chosen.has_spellings, by_token=all_positions),
     )
 
 
-def _choose_tokenization(
-    requested: Tokenization | None,
-    model: MaskedLMPredictor,
-    other: "MaskedLMPredictor | SubwordModel | None",
-    manifest: RunManifest | None,
-) -> Tokenization:
-    if requested is not None:
-        validate_choice("tokenization", requested, get_args(Tokenization))
-    has_subword_model = other is not None and not isinstance(other, MaskedLMPredictor)
-    if has_subword_model and requested == "class":
-        raise UserError(
-            "`compare_to` is a subword model, which reads source text; `tokenization` must be lexeme"
-        )
-    predictors = [model, other] if isinstance(other, MaskedLMPredictor) else [model]
-    all_read_lexemes = all(predictor.vocabulary.tokenization == "lexeme" for predictor in predictors)
-    if (has_subword_model or requested == "lexeme") and not all_read_lexemes:
-        raise UserError(
-            "`tokenization` lexeme, which a subword `compare_to` implies, requires a lexeme model"
-        )
-    is_lexeme_run = manifest is not None and all_read_lexemes
-    return requested or ("lexeme" if has_subword_model or is_lexeme_run else "class")
+def _find_required_tokenization(
+    name: TokenizationName | None, match_context: bool, has_subword_model: bool
+) -> Tokenization | None:
+    requested = None if name is None else get_tokenization(name)
+    if not (match_context or has_subword_model):
+        return requested
+    if requested is CLASS_TOKENIZATION:
+        reason = "`match_context`" if match_context else "a subword model as `compare_to`"
+        raise UserError(f"{reason} needs `tokenization` lexeme, not class")
+    return LEXEME_TOKENIZATION
 
 
 def _find_most_frequent_token(corpus: Corpus, vocabulary: Vocabulary, tokenization: Tokenization) -> int:
     """Return the most frequent known token in a sample of the first non-empty split. Files weigh equally."""
     table = corpus.get_table(corpus.get_nonempty_split_names()[0])[:_BASELINE_SAMPLE_SIZE]
-    rows, row_files = (
-        encode_rows(table, vocabulary, use_lexemes=tokenization == "lexeme"),
-        get_file_indices(table),
-    )
+    rows = encode_rows(table, vocabulary, tokenization)
+    row_files = get_file_indices(table)
     weights = np.repeat(1 / np.bincount(row_files, rows.lengths)[row_files], rows.lengths)
     is_known = rows.ids < len(vocabulary)
     counts = np.bincount(rows.ids[is_known], weights[is_known], len(vocabulary))
-    if tokenization == "lexeme":
-        counts[vocabulary.placeholder_ids] = 0
+    counts[tokenization.get_unspellable_ids(vocabulary)] = 0
     return max(vocabulary.token_to_id.values(), key=lambda token_id: counts[token_id])

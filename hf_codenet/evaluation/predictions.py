@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hf_codenet.constants import Tokenization
-from hf_codenet.corpus.encoding import encode_rows, join_rows
+from hf_codenet.corpus.dataset import get_file_indices
+from hf_codenet.corpus.encoding import encode_rows
 from hf_codenet.modeling.context_matching import apply_context_matching
 from hf_codenet.modeling.predictor import MaskedLMPredictor
+from hf_codenet.tokenization.schemes import (
+    Tokenization,
+)
 from hf_codenet.tokenization.sequences import TokenSequences, expand_ragged_indices
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
@@ -38,12 +41,11 @@ class EncodedRows:
     def from_table(
         cls, table: pa.Table, vocabulary: Vocabulary, tokenization: Tokenization, max_length: int
     ) -> "EncodedRows":
-        rows = encode_rows(table, vocabulary, use_lexemes=tokenization == "lexeme")
-        if tokenization == "lexeme":
-            documents, document_indices = join_rows(table, rows)
-            return cls(rows, documents[document_indices], tokenization, np.zeros(len(rows), bool))
-        truncated_rows = rows.slice_sequences(0, max_length)
-        return cls(truncated_rows, truncated_rows, tokenization, rows.lengths > max_length)
+        rows = encode_rows(table, vocabulary, tokenization)
+        # Without spellings, a program is truncated as in the notebook.
+        read_rows = rows if tokenization.has_spellings else rows.slice_sequences(0, max_length)
+        contexts, context_indices = tokenization.get_contexts(read_rows, get_file_indices(table))
+        return cls(read_rows, contexts[context_indices], tokenization, rows.lengths > read_rows.lengths)
 
     def draw_positions(self, draw_count: int, seed: int) -> np.ndarray:
         """Return uniformly drawn positions, with shape (row_count, draw_count)."""
@@ -90,13 +92,13 @@ def predict_masked_tokens(
     model: MaskedLMPredictor, encoded: EncodedRows, targets: Targets, match_context: bool = False
 ) -> MaskedPredictions:
     """Predict each target with only that token masked. `match_context` requires lexemes."""
-    vocabulary, is_lexeme = model.vocabulary, encoded.tokenization == "lexeme"
-    if targets.is_exhaustive and not is_lexeme:
+    vocabulary, tokenization = model.vocabulary, encoded.tokenization
+    if targets.is_exhaustive and not tokenization.has_spellings:
         batches = model.predict_all_positions(encoded.rows[targets.row_indices[targets.positions == 0]])
     else:
         contexts, positions = encoded.get_contexts(targets)
         batches = model.predict_positions(
-            *contexts.center_windows(positions, model.max_length), tokenization=encoded.tokenization
+            *contexts.center_windows(positions, model.max_length), tokenization=tokenization
         )
 
     original_ids = encoded.rows.ids[
@@ -104,13 +106,13 @@ def predict_masked_tokens(
     ].astype(np.int32)
     labels, predicted_ids, predicted_class_ids, ranks = np.empty((4, len(original_ids)), np.int32)
     confidences, is_predicted = np.empty(len(original_ids), np.float32), np.empty(len(original_ids), bool)
-    unspellable_ids = [vocabulary.unk_token_id, *(vocabulary.placeholder_ids if is_lexeme else ())]
+    unspellable_ids = tokenization.get_unspellable_ids(vocabulary)
     for batch in batches:
         indices = batch.target_indices
         labels[indices] = label_columns = batch.to_token_ids(original_ids[indices])
         class_scores = batch.log_probabilities
-        if is_lexeme:
-            class_scores = model.sum_by_class(np.exp(class_scores))
+        if tokenization.has_spellings:
+            class_scores = vocabulary.sum_by_class(np.exp(class_scores))
             batch.log_probabilities[:, list(vocabulary.special_token_ids)] = -np.inf  # `fill` never gives one
         predicted_class_ids[indices] = class_scores.argmax(1)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_codenet.constants import Tokenization
+from hf_codenet.constants import TokenizationName
 from hf_codenet.evaluation.predictions import MaskedPredictions
 from hf_codenet.evaluation.statistics import (
     CALIBRATION_BIN_COUNT,
@@ -57,7 +57,7 @@ class EvaluationResult:
 
     data: str
     split: str
-    tokenization: Tokenization
+    tokenization: TokenizationName
     match_context: bool
     program_count: int
     position_count: int
@@ -145,7 +145,7 @@ class ResultAccumulator:
             zip(labels[~is_predicted].tolist(), predictions.predicted_ids[~is_predicted].tolist())
         )
 
-    def summarize(self, tokenization: Tokenization, by_token: bool) -> dict[str, Any]:
+    def summarize(self, by_kind: bool, by_token: bool) -> dict[str, Any]:
         """Return the fields of `EvaluationResult` that depend on the predictions."""
         accuracies = {k: np.concatenate(chunks) for k, chunks in self._accuracies.items()}
         token_ids = range(len(self._vocabulary))
@@ -162,9 +162,7 @@ class ResultAccumulator:
             "baseline_token": self._vocabulary.tokens[self._baseline_token_id],
             "baseline_accuracy": float(self._baseline_sum / self._program_count),
             "calibration_error": float(np.abs(self._calibration_residuals).sum() / self._program_count),
-            "by_kind": self._tabulate(list(map(self._get_kind, token_ids)))
-            if tokenization == "lexeme"
-            else {},
+            "by_kind": self._tabulate(list(map(self._get_kind, token_ids))) if by_kind else {},
             "by_token": self._tabulate(names) if by_token else {},
             "confusions": most_frequent if by_token else [],
         }

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_codenet.constants import METRICS_NAME, TRAINING_HASHES_NAME, Tokenization
+from hf_codenet.constants import METRICS_NAME, TRAINING_HASHES_NAME, TokenizationName
 from hf_codenet.corpus.dataset import Corpus, get_file_indices
 from hf_codenet.corpus.documents import ReaderOptions
 from hf_codenet.corpus.loading import DEFAULT_SOURCE, CorpusLoader, DataSource
@@ -22,6 +22,9 @@ from hf_codenet.corpus.training_record import (
 from hf_codenet.errors import NoHeldOutDataError, UserError
 from hf_codenet.files import read_json
 from hf_codenet.modeling.predictor import MaskedLMPredictor
+from hf_codenet.tokenization.schemes import (
+    Tokenization,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +47,10 @@ def load_run_manifest(model: MaskedLMPredictor) -> RunManifest | None:
 
 
 def load_evaluation_corpus(
-    data: DataSource | None, manifest: RunManifest | None, tokenization: Tokenization, options: ReaderOptions
+    data: DataSource | None,
+    manifest: RunManifest | None,
+    tokenization: TokenizationName,
+    options: ReaderOptions,
 ) -> Corpus:
     if data is not None and manifest and manifest.legacy_format:  # `data` can be the run's own
         return replace(manifest.create_loader(options), reader_options=options).load(data)
@@ -79,7 +85,7 @@ def select_rows(
                 TRAINING_HASHES_NAME,
                 model.directory or "a model in memory",
             )
-    if tokenization == "lexeme":
+    if tokenization.has_spellings:
         if LEXEMES_COLUMN not in table.column_names or table[LEXEMES_COLUMN].null_count == len(table):
             raise UserError(
                 f"`tokenization` is lexeme, but {corpus.report.source} has only class tokens; "

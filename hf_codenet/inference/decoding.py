@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_codenet.constants import Tokenization
 from hf_codenet.modeling.context_matching import apply_context_matching
 from hf_codenet.modeling.predictor import MaskedLMPredictor
+from hf_codenet.tokenization.schemes import (
+    Tokenization,
+)
 from hf_codenet.tokenization.sequences import TokenSequences
 
 # A text with few masks gets one answer per round. In any other, only adjacent masks wait for each other,

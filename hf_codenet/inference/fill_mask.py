@@ -2,18 +2,25 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, get_args
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
-from hf_codenet.constants import MAX_FILE_BYTES, MAX_MASK_COUNT, Tokenization
-from hf_codenet.errors import UserError, validate_choice, validate_range
+from hf_codenet.constants import MAX_FILE_BYTES, MAX_MASK_COUNT, TokenizationName
+from hf_codenet.errors import UserError, validate_range
 from hf_codenet.inference.decoding import decode_masks
 from hf_codenet.modeling.loading import ModelSource, load_model
 from hf_codenet.modeling.predictor import MaskedLMPredictor
+from hf_codenet.sources.decoding import TOO_LARGE_REASON
 from hf_codenet.tokenization.lexer import LineIndex, MaskedText, iter_tokens, lex_lexemes, scan_masked_text
 from hf_codenet.tokenization.rules import CLASS_NAMES, MASK_TOKEN
+from hf_codenet.tokenization.schemes import (
+    CLASS_TOKENIZATION,
+    LEXEME_TOKENIZATION,
+    Tokenization,
+    get_native_tokenization,
+    get_tokenization,
+)
 from hf_codenet.tokenization.sequences import TokenSequences
-from hf_codenet.tokenization.sources import TOO_LARGE_REASON
 from hf_codenet.tokenization.spelling import replace_spans
 from hf_codenet.tokenization.vocabulary import EncodedText
 
@@ -75,7 +82,7 @@ def fill(
     top_k: int = 5,
     at: Sequence[tuple[int, int]] | None = None,
     match_context: bool = True,
-    tokenization: Tokenization | None = None,
+    tokenization: TokenizationName | None = None,
     threads: int | None = None,
 ) -> list[FillMaskResult]:
     """Fill the masks in each text jointly.
@@ -103,14 +110,14 @@ def fill(
         raise UserError(f"the text is {TOO_LARGE_REASON}")
     predictor = load_model(model, tokenizer, threads=threads)
     extra_tokens = predictor.vocabulary.extra_tokens
-    if tokenization is not None:
-        validate_choice("tokenization", tokenization, get_args(Tokenization))
-    if tokenization == "lexeme" != predictor.vocabulary.tokenization:
-        raise UserError("`tokenization` lexeme requires a lexeme model")
+    requested = None if tokenization is None else get_tokenization(tokenization)
+    if requested:
+        requested.validate_vocabulary(predictor.vocabulary)
+    native = get_native_tokenization(predictor.vocabulary)
     masked_texts = [
         _mask_locations(source, at)
         if at
-        else scan_masked_text(source, extra_tokens, tokenization != "lexeme")
+        else scan_masked_text(source, extra_tokens, requested is not LEXEME_TOKENIZATION)
         for source in sources
     ]
     for number, masked_text in enumerate(masked_texts, 1):
@@ -120,14 +127,14 @@ def fill(
 
     results = {}
     tokenizations = [
-        tokenization or _choose_tokenization(masked_text, predictor) for masked_text in masked_texts
+        requested or (CLASS_TOKENIZATION if _has_class_names(text) else native) for text in masked_texts
     ]
-    if tokenization is None and set(tokenizations) - {predictor.vocabulary.tokenization}:
+    if not requested and set(tokenizations) - {native}:
         logger.info("The text was read as class tokens. To read it as C, pass `tokenization` lexeme.")
-    for tokenization in set(tokenizations):
-        indices = [index for index, chosen in enumerate(tokenizations) if chosen == tokenization]
+    for chosen in set(tokenizations):
+        indices = [index for index, candidate in enumerate(tokenizations) if candidate is chosen]
         selected_texts = [masked_texts[index] for index in indices]
-        candidates = iter(_predict_candidates(predictor, selected_texts, tokenization, top_k, match_context))
+        candidates = iter(_predict_candidates(predictor, selected_texts, chosen, top_k, match_context))
         for index in indices:
             results[index] = _build_result(sources[index], masked_texts[index], candidates)
     return [results[index] for index in range(len(sources))]
@@ -142,9 +149,8 @@ def _validate_mask_count(mask_count: int, description: str) -> None:
         raise UserError(f"{description} has {mask_count:,} masks, above the limit of {MAX_MASK_COUNT:,}")
 
 
-def _choose_tokenization(masked_text: MaskedText, model: MaskedLMPredictor) -> Tokenization:
-    has_class_names = masked_text.is_class_text and not CLASS_NAMES.isdisjoint(masked_text.tokens)
-    return "class" if has_class_names else model.vocabulary.tokenization
+def _has_class_names(masked_text: MaskedText) -> bool:
+    return masked_text.is_class_text and not CLASS_NAMES.isdisjoint(masked_text.tokens)
 
 
 def _predict_candidates(
@@ -163,19 +169,15 @@ def _predict_candidates(
             for text, (tokens, _, is_class_text) in zip(texts, masked_texts)
         ]
     )
-    if tokenization == "class":
-        sequences = replace(sequences, ids=vocabulary.to_class_token_ids(sequences.ids))
     ids_by_mask, probabilities = decode_masks(
-        model, sequences, tokenization, top_k, match_context=match_context and tokenization == "lexeme"
+        model, sequences, tokenization, top_k, match_context=match_context and tokenization.has_spellings
     )
     class_ids = vocabulary.to_class_token_ids(ids_by_mask)
     text_by_mask = (text for text, masked_text in zip(texts, masked_texts) for _ in masked_text.mask_spans)
 
     def build_candidates(text: EncodedText, *columns: list[Any]) -> Iterator[Candidate]:
         for lexeme_id, class_id, probability in zip(*columns):
-            if lexeme_id >= 0 and (
-                probability > 0 or vocabulary.tokenization == "class"
-            ):  # not an empty slot
+            if lexeme_id >= 0 and (probability > 0 or not vocabulary.has_slots):  # not an empty slot
                 class_token = vocabulary.tokens[class_id]
                 yield Candidate(class_token, text.get_spelling(lexeme_id) or f"<{class_token}>", probability)
 

@@ -78,7 +78,7 @@ def resize_vocabulary(
     model = BertForMaskedLM(bert_config)
     model.load_state_dict(weights)
 
-    if vocabulary.tokenization == "lexeme" and base_vocabulary.tokenization == "class":
+    if vocabulary.has_slots and not base_vocabulary.has_slots:
         lexeme_ids = [
             token_id for token, token_id in vocabulary.token_to_id.items() if token not in CLASS_TOKENS
         ]

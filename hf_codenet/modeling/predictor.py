@@ -4,17 +4,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from hf_codenet.constants import Tokenization
 from hf_codenet.modeling.calibration import Calibration
+from hf_codenet.tokenization.schemes import (
+    CLASS_TOKENIZATION,
+    LEXEME_TOKENIZATION,
+    Tokenization,
+)
 from hf_codenet.tokenization.sequences import TokenSequences, expand_ragged_indices
-from hf_codenet.tokenization.slots import NO_LEXEME, SlotAssignment, assign_slots
+from hf_codenet.tokenization.slots import SlotAssignment
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
 
@@ -101,7 +104,7 @@ class MaskedLMPredictor:
         positions: np.ndarray,
         window_indices: np.ndarray | None = None,
         *,
-        tokenization: Tokenization = "class",
+        tokenization: Tokenization = CLASS_TOKENIZATION,
     ) -> Iterator[PredictionBatch]:
         """Predict target `i`, at `positions[i]` of window `window_indices[i]` (by default window `i`).
 
@@ -116,7 +119,7 @@ class MaskedLMPredictor:
 
         That is, unless some other token's logit exceeds its own by `min_margin`, which is usually negative.
         """
-        return self._predict(windows, positions, window_indices, "lexeme", min_margin)
+        return self._predict(windows, positions, window_indices, LEXEME_TOKENIZATION, min_margin)
 
     def _predict(
         self,
@@ -143,8 +146,7 @@ class MaskedLMPredictor:
             rows, columns = expand_ragged_indices(targets.lengths)
             if min_margin is None:
                 input_ids[rows, padded_positions[rows, columns]] = self.vocabulary.mask_token_id
-            slots = assign_slots(input_ids) if tokenization == "lexeme" else None
-            input_ids = self.vocabulary.to_token_ids(input_ids, slots)
+            input_ids, slots = tokenization.convert_inputs(self.vocabulary, input_ids)
             logits = self.backend.compute_target_logits(
                 input_ids, attention_mask, padded_positions, is_concurrent
             )
@@ -152,7 +154,9 @@ class MaskedLMPredictor:
                 margins = _compute_margins(logits, np.take_along_axis(input_ids, padded_positions, 1))
                 is_kept = margins[rows, columns] >= min_margin
                 rows, columns = rows[is_kept], columns[is_kept]
-            log_probabilities = self._normalize(logits[rows, columns], slots, rows)
+            log_probabilities = tokenization.normalize_logits(
+                self.vocabulary, logits[rows, columns], slots, rows
+            )
             return PredictionBatch(
                 targets.start_offsets[rows] + columns, log_probabilities, self.vocabulary, slots, rows
             )
@@ -172,8 +176,9 @@ class MaskedLMPredictor:
             batch = sequences[batch_indices]
             logits = self.backend.compute_all_position_logits(*self._build_inputs(batch), is_concurrent)
             rows, positions = expand_ragged_indices(batch.lengths)
-            log_probabilities = self._normalize(
-                logits[rows, positions + len(self.vocabulary.prefix_ids)], None, rows
+            target_logits = logits[rows, positions + len(self.vocabulary.prefix_ids)]
+            log_probabilities = CLASS_TOKENIZATION.normalize_logits(
+                self.vocabulary, target_logits, None, rows
             )
             return PredictionBatch(
                 first_target_indices[batch_indices][rows] + positions, log_probabilities, self.vocabulary
@@ -182,15 +187,6 @@ class MaskedLMPredictor:
         return self._map_batches(
             predict_batch, sequences.iter_length_batches(self.backend.max_batch_tokens // 2)
         )
-
-    def sum_by_class(self, probabilities: np.ndarray) -> np.ndarray:
-        """Add the probability of each lexeme to that of its class token, and set its own to zero."""
-        is_lexeme, membership = self._class_membership
-        class_probabilities = probabilities * ~is_lexeme
-        class_probabilities[:, self.vocabulary.placeholder_ids] += np.einsum(
-            "tv,cv->tc", probabilities, membership
-        )
-        return class_probabilities
 
     def _build_inputs(self, sequences: TokenSequences) -> tuple[np.ndarray, np.ndarray]:
         input_ids, lengths = sequences.pad_to_array(self.vocabulary.pad_token_id), sequences.lengths[:, None]
@@ -201,29 +197,6 @@ class MaskedLMPredictor:
             lengths = lengths + len(prefix_ids)
             np.put_along_axis(input_ids, lengths + np.arange(len(suffix_ids)), np.array(suffix_ids, int), 1)
         return input_ids, np.arange(input_ids.shape[1]) < lengths + len(suffix_ids)
-
-    def _normalize(self, logits: np.ndarray, slots: SlotAssignment | None, rows: np.ndarray) -> np.ndarray:
-        """Return log-probabilities of lexemes if there are `slots`, and otherwise of class tokens."""
-        vocabulary = self.vocabulary
-        if slots is not None:
-            is_empty_slot = slots.to_table(rows.max(initial=0) + 1)[rows] == NO_LEXEME
-            first_slot_id = vocabulary.slot_token_ids[0]
-            logits[:, first_slot_id : first_slot_id + is_empty_slot.shape[1]][is_empty_slot] = -np.inf
-            logits[:, vocabulary.token_to_id["operator"]] = -np.inf  # every operator has its own token
-        logits -= logits.max(1, keepdims=True)
-        logits -= np.log(np.exp(logits).sum(1, keepdims=True))
-        if slots is None and vocabulary.tokenization == "lexeme":
-            with np.errstate(divide="ignore"):
-                logits = np.log(self.sum_by_class(np.exp(logits)))
-        return logits[:, : len(vocabulary)]
-
-    @cached_property
-    def _class_membership(self) -> tuple[np.ndarray, np.ndarray]:
-        class_ids = self.vocabulary.class_token_ids
-        is_lexeme = class_ids != np.arange(len(class_ids))
-        return is_lexeme, ((class_ids == self.vocabulary.placeholder_ids[:, None]) & is_lexeme).astype(
-            np.float32
-        )
 
     def _map_batches(
         self, predict_batch: Callable[[np.ndarray, bool], PredictionBatch], batches: Iterable[np.ndarray]

@@ -25,7 +25,9 @@ from hf_codenet.errors import UserError
 from hf_codenet.files import read_json
 from hf_codenet.modeling.directory import find_model_directory, list_model_files
 from hf_codenet.modeling.onnx_backend import list_export_files
-from hf_codenet.tokenization.rules import CLASS_TOKENS
+from hf_codenet.tokenization.schemes import (
+    get_native_tokenization,
+)
 from hf_codenet.tokenization.tokenizer import load_vocabulary
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
@@ -174,9 +176,8 @@ def inspect_repository(repo_id: str) -> RepositoryState:
 
 def validate_vocabulary_is_public(vocabulary: Vocabulary, is_codenet: bool) -> None:
     """Raise `UserError` if the vocabulary has words from data other than CodeNet."""
-    is_lexeme = vocabulary.tokenization == "lexeme"
-    public_tokens = Vocabulary.from_lexeme_table().token_to_id.keys() if is_lexeme else CLASS_TOKENS
-    extra_tokens = sorted(vocabulary.token_to_id.keys() - public_tokens)
+    public_tokens = get_native_tokenization(vocabulary).get_public_tokens()
+    extra_tokens = sorted(token for token in vocabulary.token_to_id if token not in public_tokens)
     if extra_tokens and not is_codenet:
         listed = ", ".join(extra_tokens[:_MAX_LISTED_TOKENS]) + (
             ", ..." if extra_tokens[_MAX_LISTED_TOKENS:] else ""

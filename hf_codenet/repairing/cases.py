@@ -47,7 +47,7 @@ def load_cases(directory: Path) -> list[Case]:
             files_by_key[" ".join(key.lower().split())][bool(roles[-1]["input"])].append(path)
     if not files_by_key:
         raise UserError(
-            f"`tests` ({directory}) has no test files, such as 1.in with 1.out, or input1.txt with output1.txt"
+            f"`tests` ({directory}) has no test files, such as 1.in and 1.out, or input1.txt and output1.txt"
         )
     keys = sorted(files_by_key, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(12), key))
     return [_load_case(directory, files_by_key[key][True], files_by_key[key][False]) for key in keys]

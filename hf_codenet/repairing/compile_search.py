@@ -18,6 +18,7 @@ from hf_codenet.repairing.model_edits import ModelEdits
 from hf_codenet.repairing.versions import Candidate, Change, Version
 
 _LIMITS = ProposalLimits(max_count=80, gaps_per_window=8, min_gap_log_odds=-10, choice_count=6)
+_LINKER_NAME = "linker"
 _MAX_ATTEMPTS_PER_ERROR = 100
 _MAX_EDITS_PER_ERROR = 3
 # What the distance from the error adds to the cost of the model's edits.
@@ -62,7 +63,7 @@ def find_errors(source: LexedSource, compilation: Compilation, must_link: bool) 
         if must_link or (is_undeclared and not _has_local_header(source)):
             line = 1 if index is None else int(source.lines[index])
             errors.append(
-                Diagnostic(SOURCE_NAME, line, 1, f"'{[*names, symbol][0]}' undeclared (undefined reference)")
+                Diagnostic(_LINKER_NAME, line, 1, f"'{[*names, symbol][0]}' undeclared (undefined reference)")
             )
     return sorted(errors)
 
@@ -158,6 +159,8 @@ class CompileSearch:
 
 
 def _has_only_later_errors(errors: list[Diagnostic], previous_errors: list[Diagnostic]) -> bool:
+    if errors[0].file_name == _LINKER_NAME != previous_errors[0].file_name:
+        return True
     messages, previous_messages = (
         Counter(e.message for e in group) for group in (errors, previous_errors[1:])
     )

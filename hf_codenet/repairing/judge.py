@@ -1,6 +1,7 @@
 """Decide whether a text compiles and passes the tests, and how far it is from that."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from hf_codenet.repairing.compiler import Compilation, Compiler, decode_text
 from hf_codenet.repairing.processes import Deadline, Failure
 
 MAX_COMPARED_LENGTH = 4_000  # of the outputs whose distance guides the search
+OUTPUT_TOKEN = re.compile(r"(?s)-?\d+(?:\.\d+)?|\w+|.")
 _MIN_SCREENING_SECONDS = 0.02
 _SECONDS_AFTER_TIMEOUT = 0.1
 _PROCESS_START_SECONDS = 0.015
@@ -45,14 +47,17 @@ class Verdict:
         return len(self.failed_indices), sum(self.distances)
 
 
-def compute_distance(output: str | None, case: Case) -> float:
+def compute_distance(output: str | None, case: Case, by_token: bool = True) -> float:
     """Return 0 if the test passes, and at most 1 for any other output."""
     if output is None:
         return 1.25
     if (actual := normalize_output(output)) == case.expected_output:
         return 0
     texts = actual[:MAX_COMPARED_LENGTH], case.expected_output[:MAX_COMPARED_LENGTH]
-    return max(Levenshtein.normalized_distance(*texts), 1 / MAX_COMPARED_LENGTH)
+    distance = Levenshtein.normalized_distance(*texts)
+    if by_token:  # a wrong number is no closer for sharing digits with the right one
+        distance = 0.1 * distance + 0.9 * Levenshtein.normalized_distance(*map(OUTPUT_TOKEN.findall, texts))
+    return max(distance, 1 / MAX_COMPARED_LENGTH)
 
 
 class Judge:

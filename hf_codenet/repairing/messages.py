@@ -14,13 +14,12 @@ from rapidfuzz.distance import Levenshtein
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.repairing.cases import Case
 from hf_codenet.repairing.compiler import decode_text
-from hf_codenet.repairing.judge import MAX_COMPARED_LENGTH, Judge, compute_distance
+from hf_codenet.repairing.judge import MAX_COMPARED_LENGTH, OUTPUT_TOKEN, Judge, compute_distance
 from hf_codenet.repairing.syntax import CONVERSION, iter_output_statements
 from hf_codenet.repairing.versions import Candidate, Change
 from hf_codenet.tokenization.spelling import replace_spans
 
 _MARKED_TEXT = re.compile(r"\x01(\d+)\x02([^\x01\x03]*)\x03")
-_OUTPUT_TOKEN = re.compile(r"(?s)-?\d+(?:\.\d+)?|\w+|.")
 _WORD = re.compile(r"[^\W\d]+|\d+")
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 _TRACE_OUTPUT_FACTOR = 16
@@ -113,7 +112,7 @@ def _simulate_output(pieces: Sequence[_Piece], wordings: Mapping[int, str]) -> s
 
 
 def _compute_total_distance(traces: Sequence[_Trace], wordings: Mapping[int, str]) -> float:
-    return sum(compute_distance(_simulate_output(pieces, wordings), case) for case, pieces in traces)
+    return sum(compute_distance(_simulate_output(pieces, wordings), case, False) for case, pieces in traces)
 
 
 def _iter_wordings(traces: Sequence[_Trace], wordings: Mapping[int, str]) -> Iterator[tuple[int, str, int]]:
@@ -157,7 +156,7 @@ def _is_message(wording: str, original: str, input_words: set[str]) -> bool:
 
 def _align_offsets(output: str, expected: str) -> dict[int, list[int]]:
     """Map offsets of `output` to those of `expected`. Where text is inserted, there are several."""
-    tokens = [list(_OUTPUT_TOKEN.finditer(text[:MAX_COMPARED_LENGTH])) for text in (output, expected)]
+    tokens = [list(OUTPUT_TOKEN.finditer(text[:MAX_COMPARED_LENGTH])) for text in (output, expected)]
     offsets, expected_offsets = ([0, *(match.end() for match in matches)] for matches in tokens)
     aligned: defaultdict[int, list[int]] = defaultdict(list)
     for opcode in Levenshtein.opcodes(*([match[0] for match in matches] for matches in tokens)):

@@ -15,9 +15,9 @@ from hf_codenet.repairing.model_edits import ModelEdits
 from hf_codenet.repairing.repairer import Repairer
 from hf_codenet.repairing.results import RepairedFile, RepairResult
 from hf_codenet.repairing.session import iter_repaired_files, open_compiler
+from hf_codenet.sources.decoding import STDIN_PATH
 from hf_codenet.sources.exclusion import ExcludePatterns
 from hf_codenet.sources.inputs import Paths, SourceSet, Texts, to_list
-from hf_codenet.tokenization.sources import STDIN_PATH
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

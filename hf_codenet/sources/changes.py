@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from hf_codenet.errors import InvalidFileError, UserError
+from hf_codenet.sources.decoding import decode_source, read_source
 from hf_codenet.sources.git import GitError, Repository, diff_lines
 from hf_codenet.sources.project import find_repository_root
 from hf_codenet.tokenization.lexer import LineIndex
-from hf_codenet.tokenization.sources import decode_source, read_source
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ from hf_codenet.constants import MAX_FILE_BYTES, StrPath
 from hf_codenet.errors import InvalidFileError, UserError, sanitize_line
 from hf_codenet.files import HIDDEN_REASON, REPEATED_LINK_REASON, expand_path, iter_files
 from hf_codenet.sources.changes import ChangeFinder, LineChanges
-from hf_codenet.sources.exclusion import ExcludePatterns, PathFilter
-from hf_codenet.tokenization.class_text import TOKEN_FILE_SUFFIX
-from hf_codenet.tokenization.sources import (
+from hf_codenet.sources.decoding import (
     C_SUFFIXES,
     STDIN_PATH,
     TOO_LARGE_REASON,
     read_source,
     validate_encoding,
 )
+from hf_codenet.sources.exclusion import ExcludePatterns, PathFilter
+from hf_codenet.tokenization.class_text import TOKEN_FILE_SUFFIX
 
 logger = logging.getLogger(__name__)
 

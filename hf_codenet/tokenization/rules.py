@@ -56,10 +56,11 @@ def _build_raw_string_pattern(delimiter: str) -> str:
     return rf'{_ENCODING_PREFIX}R"{delimiter}\((?:[^)]++|\)(?!{delimiter}"))*+(?:\){delimiter}")?'
 
 
+_REST_OF_HEADER_NAME = r"(?<=[0-9A-Za-z_]//)[0-9A-Za-z_/-]{1,64}\.h>"  # `<a//b.h>` contains no comment
 # At any offset in a text without line splices, the first rule that matches gives the next lexeme.
 RULES = {
     "space": rf"(?:[{_IGNORED_CHARACTERS}]++|(?!{_UNIVERSAL_CHARACTER_NAME})\\)++",
-    "comment": r"//[^\r\n]*+|/\*(?:[^*]++|\*(?!/))*+(?:\*/)?",
+    "comment": rf"//(?!{_REST_OF_HEADER_NAME})[^\r\n]*+|/\*(?:[^*]++|\*(?!/))*+(?:\*/)?",
     "string": "|".join(
         [
             _build_quoted_pattern('"'),

@@ -3,17 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from hf_codenet.constants import TOKENIZER_CONFIG_NAME, TOKENIZER_NAME, Tokenization
-from hf_codenet.errors import UserError, validate_choice, validate_range
+from hf_codenet.constants import TOKENIZER_CONFIG_NAME, TOKENIZER_NAME, TokenizationName
+from hf_codenet.errors import UserError, validate_range
 from hf_codenet.files import read_json, write_json, write_text
 from hf_codenet.tokenization.class_text import detect_class_tokens
 from hf_codenet.tokenization.lexer import lex_class_tokens, lex_lexemes
 from hf_codenet.tokenization.normalizer import TOKEN_SEPARATOR, build_normalizer
 from hf_codenet.tokenization.rules import MASK_TOKEN, PAD_TOKEN, UNK_TOKEN
+from hf_codenet.tokenization.schemes import (
+    get_tokenization,
+)
 from hf_codenet.tokenization.slots import SLOT_CLASS_TOKENS
 from hf_codenet.tokenization.vocabulary import Vocabulary
 
@@ -29,7 +32,7 @@ def build_tokenizer(
     *,
     vocab_size: int = 1024,
     model_max_length: int = 256,
-    tokenization: Tokenization = "class",
+    tokenization: TokenizationName = "class",
 ) -> "PreTrainedTokenizerFast":
     """Build a WordLevel tokenizer that reads both raw C and class tokens.
 
@@ -49,16 +52,18 @@ def build_tokenizer(
         >>> build_tokenizer(["int x = 1;"]).tokenize("int total = 42;")
         ['int', 'id', '=', 'number', ';']
     """
-    validate_choice("tokenization", tokenization, get_args(Tokenization))
     validate_range("vocab_size", vocab_size, 4)
-    if tokenization == "lexeme":
-        return convert_to_tokenizer(Vocabulary.from_lexeme_table(), model_max_length)
-    counts: Counter[str] = Counter()
-    for text in [texts] if isinstance(texts, str) else texts:
-        counts.update(detect_class_tokens(text) or lex_class_tokens(text))
-    if not counts:
-        raise UserError("`texts` contains no token")
-    return convert_to_tokenizer(Vocabulary.from_counts(counts, vocab_size), model_max_length)
+
+    def count_tokens() -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for text in [texts] if isinstance(texts, str) else texts:
+            counts.update(detect_class_tokens(text) or lex_class_tokens(text))
+        if not counts:
+            raise UserError("`texts` contains no token")
+        return counts
+
+    vocabulary = get_tokenization(tokenization).build_vocabulary(count_tokens, vocab_size)
+    return convert_to_tokenizer(vocabulary, model_max_length)
 
 
 def encode_lexemes(tokenizer: "PreTrainedTokenizerBase", texts: Iterable[str]) -> list[list[int]]:

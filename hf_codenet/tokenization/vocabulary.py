@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_codenet.constants import DATA_DIRECTORY, Tokenization
+from hf_codenet.constants import DATA_DIRECTORY
 from hf_codenet.tokenization.lexer import classify_lexeme
 from hf_codenet.tokenization.rules import CLASS_NAMES, CLASS_TOKENS, MASK_TOKEN, PAD_TOKEN, UNK_TOKEN
 from hf_codenet.tokenization.slots import (
@@ -77,13 +77,13 @@ class Vocabulary:
         return {token: i for i, token in enumerate(self.tokens) if i not in self.special_token_ids}
 
     @property
-    def tokenization(self) -> Tokenization:
-        return "lexeme" if SLOT_TOKENS[0] in self.token_to_id else "class"
+    def has_slots(self) -> bool:
+        return SLOT_TOKENS[0] in self.token_to_id
 
     @cached_property
     def extra_tokens(self) -> set[str]:
         """The words of token files that are not class tokens. A lexeme vocabulary has none."""
-        return self.token_to_id.keys() - CLASS_TOKENS if self.tokenization == "class" else set()
+        return set() if self.has_slots else self.token_to_id.keys() - CLASS_TOKENS
 
     @cached_property
     def slot_token_ids(self) -> np.ndarray:
@@ -98,7 +98,7 @@ class Vocabulary:
     def class_token_ids(self) -> np.ndarray:
         """For each id, the id of its class token."""
         class_ids = np.arange(len(self))
-        if self.tokenization == "lexeme":
+        if self.has_slots:
             class_tokens = dict(zip(SLOT_TOKENS, SLOT_CLASS_TOKENS))
             for token, token_id in self.token_to_id.items():
                 if token not in CLASS_TOKENS:
@@ -125,7 +125,7 @@ class Vocabulary:
         if token_id is not None and lexeme not in CLASS_NAMES:  # a variable can be named `number`
             return token_id
         class_token = classify_lexeme(lexeme)
-        if class_token in _SLOTTED_CLASSES and self.tokenization == "lexeme":
+        if class_token in _SLOTTED_CLASSES and self.has_slots:
             return compute_extended_id(lexeme, class_token, number)
         return self.token_to_id.get(class_token, self.unk_token_id)
 
@@ -152,6 +152,20 @@ class Vocabulary:
 
     def to_class_token_ids(self, ids: np.ndarray) -> np.ndarray:
         return self.class_token_ids[self.to_token_ids(ids)]
+
+    def sum_by_class(self, probabilities: np.ndarray) -> np.ndarray:
+        """Add the probability of each lexeme to that of its class token, and set its own to zero."""
+        is_lexeme, membership = self._class_membership
+        class_probabilities = probabilities * ~is_lexeme
+        class_probabilities[:, self.placeholder_ids] += np.einsum("tv,cv->tc", probabilities, membership)
+        return class_probabilities
+
+    @cached_property
+    def _class_membership(self) -> tuple[np.ndarray, np.ndarray]:
+        is_lexeme = self.class_token_ids != np.arange(len(self))
+        return is_lexeme, ((self.class_token_ids == self.placeholder_ids[:, None]) & is_lexeme).astype(
+            np.float32
+        )
 
     @cached_property
     def _token_to_id_with_mask(self) -> Mapping[str, int]:

@@ -10,7 +10,8 @@ from transformers import TrainingArguments
 
 from hf_codenet.constants import IGNORE_INDEX
 from hf_codenet.tokenization.sequences import TokenSequences, round_up
-from hf_codenet.training.collator import DataCollatorForCodeMLM, resize_rows
+from hf_codenet.training.collator import DataCollatorForCodeMLM
+from hf_codenet.training.masking import resize_rows
 from hf_codenet.training.sampler import StepBatchSampler
 
 # Few distinct shapes, so that each kernel or CUDA graph is built once.
@@ -83,7 +84,9 @@ class MicroBatchDataset(Dataset[MicroBatch]):
         self._accumulation_steps = args.gradient_accumulation_steps
         self._process_index, self._process_count = args.process_index, args.world_size
         # Class tokens are cheap to mask, and stored runs without edits drew each batch from one generator.
-        self._block_count = math.ceil(sampler.batch_size / _BLOCK_ROW_COUNT) if collator.has_edits else 1
+        self._block_count = (
+            math.ceil(sampler.batch_size / _BLOCK_ROW_COUNT) if collator.masking.has_edits else 1
+        )
         self._cached_step = -1
         self._blocks: dict[int, MicroBatch] = {}
 
@@ -148,9 +151,9 @@ class MicroBatchDataset(Dataset[MicroBatch]):
         block = {"input_ids": masked_ids, "labels": labels}
         if self._objective == "every-token":
             block["labels"] = np.where(
-                self._collator.find_maskable_tokens(input_ids), input_ids, IGNORE_INDEX
+                self._collator.masking.find_maskable_tokens(input_ids), input_ids, IGNORE_INDEX
             )
-        elif self._select_targets and vocabulary.tokenization == "class":
+        elif self._select_targets and not self._collator.masking.labels_every_position:
             block["target_positions"], block["target_labels"] = gather_targets(labels)
         elif self._select_targets:
             block |= sample_unchanged_targets(masked_ids, labels, rng)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hf_codenet.errors import UserError
-from hf_codenet.files import compute_sha256, fsync_directory, read_json, write_atomically, write_json
+from hf_codenet.files import compute_sha256, fsync_files, read_json, write_atomically, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class CheckpointStore:
 
     def write_checksums(self, step: int) -> None:
         directory = self.get_directory(step)
-        fsync_directory(directory)
+        fsync_files(directory)
         checksums = {path.name: compute_sha256(path) for path in directory.iterdir() if path.is_file()}
         write_json(directory / _CHECKSUMS_NAME, checksums)
 
@@ -78,7 +78,7 @@ class CheckpointStore:
             return False
         if (directory / _RUN_ID_NAME).is_file():
             return (directory / _RUN_ID_NAME).read_text() == (self.run_id or "")
-        # Format 1 wrote no id. Unlike the stock `Trainer`, it also wrote no training_args.bin.
+        # A run without an id marks nothing, but unlike the stock `Trainer` it writes no training_args.bin.
         return self.run_id is None and not (directory / "training_args.bin").exists()
 
 

@@ -315,7 +315,7 @@ class CodeMLMTrainer(Trainer):
     @property
     def _labels_every_position(self) -> bool:
         collator = self.data_collator
-        return isinstance(collator, DataCollatorForCodeMLM) and collator.vocabulary.tokenization == "lexeme"
+        return isinstance(collator, DataCollatorForCodeMLM) and collator.masking.labels_every_position
 
     def _replay_step(self, inputs: Mapping[str, Tensor]) -> Tensor:
         self.optimizer.train()  # a schedule-free optimizer has other weights for evaluation

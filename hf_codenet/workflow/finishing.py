@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_codenet.constants import METRICS_NAME, MODEL_CARD_NAME, TRAINING_PLOT_NAME, VERSION, Tokenization
+from hf_codenet.constants import METRICS_NAME, MODEL_CARD_NAME, TRAINING_PLOT_NAME, VERSION, TokenizationName
 from hf_codenet.corpus.dataset import Corpus
 from hf_codenet.corpus.training_record import RUN_FORMAT, RunManifest
 from hf_codenet.errors import NoHeldOutDataError
@@ -15,6 +15,8 @@ from hf_codenet.files import read_json, write_atomically, write_json, write_text
 from hf_codenet.modeling.directory import list_model_files
 from hf_codenet.publishing.model_card import render_model_card
 from hf_codenet.reporting.plots import plot_training_curves
+from hf_codenet.tokenization.schemes import get_tokenization
+from hf_codenet.workflow.calibrating import write_calibration
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,8 @@ def write_run_artifacts(
         with write_atomically(directory / name) as temporary_path:
             shutil.copyfile(checkpoint / name, temporary_path)
     tokenization = manifest.config.tokenization
+    if get_tokenization(tokenization).has_spellings:
+        write_calibration(directory, corpus)
     test = evaluate_test_split(directory, corpus, tokenization) if manifest.output_options.test else None
 
     history = read_json(checkpoint / "trainer_state.json")["log_history"]
@@ -73,7 +77,9 @@ def update_provenance(directory: Path, manifest: RunManifest) -> None:
     write_card_and_metrics(directory, read_json(directory / METRICS_NAME) | _describe_provenance(manifest))
 
 
-def evaluate_test_split(directory: Path, corpus: Corpus, tokenization: Tokenization) -> dict[str, Any] | None:
+def evaluate_test_split(
+    directory: Path, corpus: Corpus, tokenization: TokenizationName
+) -> dict[str, Any] | None:
     try:
         result = evaluate(directory, corpus, split="test", tokenization=tokenization).to_dict()
     except NoHeldOutDataError as error:  # a base model can have been trained on this data

@@ -15,7 +15,7 @@ from hf_codenet.configuration import (
     get_preset,
     validate_option_names,
 )
-from hf_codenet.constants import CONFIG_NAME, METRICS_NAME, StrPath, Tokenization
+from hf_codenet.constants import CONFIG_NAME, METRICS_NAME, StrPath, TokenizationName
 from hf_codenet.corpus.documents import ReaderOptions
 from hf_codenet.corpus.loading import DataSource
 from hf_codenet.corpus.training_record import OutputOptions, RunManifest
@@ -161,7 +161,7 @@ def _translate_trainer_options(options: Mapping[str, Any], saved: RuntimeConfig)
     return translated
 
 
-def _validate_masking_options(tokenization: Tokenization, options: Mapping[str, Any]) -> None:
+def _validate_masking_options(tokenization: TokenizationName, options: Mapping[str, Any]) -> None:
     for key in CLASS_MASKING_KEYS:
         if tokenization == "lexeme" and key in options:
             raise UserError(
@@ -200,8 +200,7 @@ def _resolve_config(
 
     inherited = _resolve_architecture(base_model_directory, overrides)
     if preset == "continue":
-        base_tokenization: Tokenization = load_vocabulary(base_model_directory).tokenization
-        if base_tokenization == "lexeme":
+        if load_vocabulary(base_model_directory).has_slots:
             config = LEXEME_CONTINUE_PRESET
         elif inherited["num_hidden_layers"] == 1 and overrides.get("tokenization") != "lexeme":
             inherited["objective"] = "every-token"  # it learns far more from a small corpus

@@ -20,6 +20,7 @@ from hf_codenet.corpus.training_record import RunManifest, get_training_split_na
 from hf_codenet.errors import TrainingInterrupted, UserError
 from hf_codenet.files import read_json
 from hf_codenet.hardware import is_under_launcher
+from hf_codenet.modeling.calibration import Calibration
 from hf_codenet.modeling.directory import compute_model_fingerprint
 from hf_codenet.publishing.hub import inspect_repository, push, validate_vocabulary_is_public
 from hf_codenet.publishing.model_card import build_dataset_metadata
@@ -262,6 +263,9 @@ def _train_and_finish(
         if arguments.should_save:
             manifest.save(directory)
             _record_training_programs(plan, corpus)
+            if vocabulary.has_slots and plan.base_model_directory:
+                # Stored now, since the base model can be gone when the run ends and adjusts it.
+                Calibration.load(plan.base_model_directory).save(directory)
         checkpoint = trainer.run_training()
     step_count = parse_checkpoint_step(checkpoint)
     if trainer.signal_callback.signal_number and step_count < arguments.max_steps:

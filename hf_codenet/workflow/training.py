@@ -11,8 +11,8 @@ from transformers import BertForMaskedLM, PreTrainedTokenizerFast, TrainerCallba
 
 from hf_codenet.configuration import TrainingConfig
 from hf_codenet.constants import IGNORE_INDEX
-from hf_codenet.corpus.dataset import Corpus
-from hf_codenet.corpus.encoding import count_tokens, encode_rows, join_rows
+from hf_codenet.corpus.dataset import Corpus, get_file_indices
+from hf_codenet.corpus.encoding import count_tokens, encode_rows
 from hf_codenet.corpus.training_record import RunManifest, get_training_split_names
 from hf_codenet.errors import UserError
 from hf_codenet.evaluation.file_rows import FileRows
@@ -21,6 +21,10 @@ from hf_codenet.evaluation.predictions import EncodedRows
 from hf_codenet.modeling.building import build_model_from_config, resize_vocabulary
 from hf_codenet.modeling.growth import grow_model
 from hf_codenet.modeling.persistence import load_weights
+from hf_codenet.tokenization.schemes import (
+    get_native_tokenization,
+    get_tokenization,
+)
 from hf_codenet.tokenization.tokenizer import convert_to_tokenizer, load_vocabulary
 from hf_codenet.tokenization.vocabulary import Vocabulary
 from hf_codenet.training.checkpoints import CheckpointStore
@@ -102,7 +106,7 @@ def _build_model_and_tokenizer(
 
 
 def _build_collator(tokenizer: PreTrainedTokenizerFast, config: TrainingConfig) -> DataCollatorForCodeMLM:
-    if config.tokenization == "lexeme":
+    if get_tokenization(config.tokenization).has_spellings:
         return DataCollatorForCodeMLM(
             tokenizer,
             config.mlm_probability,
@@ -117,17 +121,8 @@ def _build_collator(tokenizer: PreTrainedTokenizerFast, config: TrainingConfig) 
 def _build_vocabulary(table: pa.Table, config: TrainingConfig, base: Vocabulary | None) -> Vocabulary:
     if base and (base.prefix_ids or base.suffix_ids):
         raise UserError("`from_model` needs a tokenizer that adds no [CLS] or [SEP]")
-    if config.tokenization == "lexeme":
-        is_lexeme_base = base is not None and base.tokenization == "lexeme"
-        return (
-            Vocabulary.from_tokens(base.token_to_id)
-            if base and is_lexeme_base
-            else Vocabulary.from_lexeme_table()
-        )
-    base_tokens = (
-        [token for token, i in base.token_to_id.items() if base.class_token_ids[i] == i] if base else []
-    )
-    vocabulary = Vocabulary.from_counts(count_tokens(table), config.vocab_size, base_tokens)
+    tokenization = get_tokenization(config.tokenization)
+    vocabulary = tokenization.build_vocabulary(lambda: count_tokens(table), config.vocab_size, base)
     if not vocabulary.token_to_id:
         raise UserError("the training programs contain only special tokens")
     return vocabulary
@@ -135,17 +130,17 @@ def _build_vocabulary(table: pa.Table, config: TrainingConfig, base: Vocabulary 
 
 def _build_sampler(table: pa.Table, vocabulary: Vocabulary, manifest: RunManifest) -> StepBatchSampler:
     config = manifest.config
-    is_lexeme = config.tokenization == "lexeme"
-    rows = manifest.convert_training_rows(encode_rows(table, vocabulary, use_lexemes=is_lexeme))
+    tokenization = get_native_tokenization(vocabulary)
+    rows = manifest.convert_training_rows(encode_rows(table, vocabulary, tokenization))
     return StepBatchSampler(
-        join_rows(table, rows)[0] if is_lexeme else rows,
+        tokenization.get_contexts(rows, get_file_indices(table))[0],
         max_length=config.max_position_embeddings,
         batch_size=config.batch_size,
         seed=config.seed,
         group_by_length=config.group_by_length,
         fragment_fraction=config.fragment_fraction,
-        has_documents=is_lexeme,
-        lookahead=_EDIT_LOOKAHEAD if is_lexeme and config.edit_fraction else 0,
+        has_documents=tokenization.has_spellings,
+        lookahead=_EDIT_LOOKAHEAD if tokenization.has_spellings and config.edit_fraction else 0,
     )
 
 
@@ -167,7 +162,7 @@ def _build_validation_examples(
     """Return examples with one mask each, as in the test protocol, sorted by length."""
     max_length = config.max_position_embeddings
     table = corpus.get_table("validation")
-    encoded = EncodedRows.from_table(table, vocabulary, config.tokenization, max_length)
+    encoded = EncodedRows.from_table(table, vocabulary, get_native_tokenization(vocabulary), max_length)
     files = FileRows.from_table(table, encoded.rows.lengths)
     mask_count = _MAX_VALIDATION_MASKS
     if config.num_hidden_layers > 1:  # each mask costs a pass, which would dominate a short run
