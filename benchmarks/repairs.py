@@ -20,14 +20,13 @@ from hf_codenet.tokenization.lexer import LineIndex, lex_lexemes
 
 def shuffle_model_ranking():
     """Keep the model's candidates and the rules, but give each candidate the cost of another."""
-    propose_candidates = ModelEdits.propose_candidates
+    propose_changes = ModelEdits.propose_changes
 
     def propose_shuffled(self, source, *arguments):
-        candidates = propose_candidates(self, source, *arguments)
-        costs = random.Random(source.text).sample([c.cost for c in candidates], len(candidates))
-        return [candidate._replace(cost=cost) for candidate, cost in zip(candidates, costs)]
+        costs = propose_changes(self, source, *arguments)
+        return dict(zip(costs, random.Random(source.text).sample(list(costs.values()), len(costs))))
 
-    return patch.object(ModelEdits, "propose_candidates", propose_shuffled)
+    return patch.object(ModelEdits, "propose_changes", propose_shuffled)
 
 
 def repair_rows(rows, arguments, cases_by_problem):

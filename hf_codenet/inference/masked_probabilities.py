@@ -15,9 +15,9 @@ class MaskingPass(NamedTuple):
     window_size: int
 
 
-SCREENING_PASS = MaskingPass(spacing=7, window_size=256)
-RESCORING_PASS = MaskingPass(spacing=16, window_size=256)
-_RESCORE_THRESHOLD = 0.1
+SCREENING_PASS = MaskingPass(spacing=5, window_size=256)
+RESCORING_PASS = MaskingPass(spacing=8, window_size=256)
+_RESCORE_THRESHOLD = 0.02
 _WINDOWS_PER_CHUNK = 512
 _SCORE_TYPES = (np.float32, np.int32, np.float32)
 

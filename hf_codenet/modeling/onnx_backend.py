@@ -97,7 +97,10 @@ def open_session(graph_path: Path, model_directory: Path, thread_count: int) -> 
         weights = safetensors.numpy.load_file(model_directory / WEIGHTS_NAME) if weight_names else {}
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(weights[name]) for name in weight_names.values()]
         options.add_external_initializers(list(weight_names), values)
-        return onnxruntime.InferenceSession(graph_path, options, ["CPUExecutionProvider"])
+        # The fused kernel for a residual sum and its LayerNorm takes twice as long as the separate ones.
+        return onnxruntime.InferenceSession(
+            graph_path, options, ["CPUExecutionProvider"], disabled_optimizers=["SkipLayerNormFusion"]
+        )
     except Exception as error:  # onnxruntime's errors have no common base class
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

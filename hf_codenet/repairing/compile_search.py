@@ -1,5 +1,6 @@
 """Search for the most probable edits with which a program compiles."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,20 +11,23 @@ from hf_codenet.checking.brackets import BracketAnalysis
 from hf_codenet.checking.choices import is_near_spelling
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.checking.proposals import ProposalLimits
-from hf_codenet.repairing.compile_rules import find_undeclared_name, iter_rule_candidates
+from hf_codenet.repairing.compile_rules import iter_rule_candidates
 from hf_codenet.repairing.compiler import SOURCE_NAME, Compilation, Diagnostic
+from hf_codenet.repairing.declaration_rules import find_undeclared_name
 from hf_codenet.repairing.frontier import Frontier
 from hf_codenet.repairing.judge import Judge
 from hf_codenet.repairing.model_edits import ModelEdits
+from hf_codenet.repairing.syntax import is_name
 from hf_codenet.repairing.versions import Candidate, Change, Version
 
-_LIMITS = ProposalLimits(max_count=80, gaps_per_window=8, min_gap_log_odds=-10, choice_count=6)
+_LIMITS = ProposalLimits(max_count=80, gaps_per_window=4, min_gap_log_odds=-9, choice_count=6)
 _LINKER_NAME = "linker"
 _MAX_ATTEMPTS_PER_ERROR = 100
 _MAX_EDITS_PER_ERROR = 3
 # What the distance from the error adds to the cost of the model's edits.
 _PREVIOUS_LINE_COST, _DECLARATION_COST, _EARLIER_LINE_COST, _LATER_LINE_COST = 1.0, 1.5, 3.5, 7.0
 _IRRELEVANT_COST = 3.0
+_MAX_COST_SHIFT = 3.0
 _FOLLOW_UP_COST = 1.5
 _CONTEXT_RADIUS = 200  # in lexemes
 
@@ -115,47 +119,52 @@ class CompileSearch:
             base_cost,
             lambda: [
                 *iter_rule_candidates(source, compilation, error),
-                *self._iter_model_candidates(source, error),
+                *self._list_model_candidates(source, error),
             ],
         )
 
-    def _iter_model_candidates(self, source: LexedSource, error: Diagnostic) -> Iterator[Candidate]:
+    def _list_model_candidates(self, source: LexedSource, error: Diagnostic) -> list[Candidate]:
         if not len(source):
-            return
-        line_indices, name = source.get_line_indices(error.line), find_undeclared_name(error)
-        previous_line = source.lines[max(line_indices.start - 1, 0)]
-        has_brace_imbalance = source.counts["{"] != source.counts["}"]
-        # A missing bracket is reported late, and anywhere after its place.
-        is_selected = np.arange(len(source)) < line_indices.stop + 1
+            return []
+        # An error is reported at or after its cause, except that an extra `}` can follow its first effect.
+        is_selected = np.arange(len(source)) <= source.get_line_indices(error.line).stop
         if not BracketAnalysis(source).has_imbalance:
-            is_selected[: max(line_indices.start - _CONTEXT_RADIUS, 0)] = False
-        is_selected |= has_brace_imbalance
-        line_lexemes = {source.lexemes[index] for index in line_indices}
-        for cost, (change,), _ in self._model_edits.propose_candidates(source, _LIMITS, is_selected):
-            assert isinstance(change, Change)
-            index, found = (
-                change.lexeme_index,
-                source.lexemes[change.lexeme_index] if change.removed_count else "",
-            )
-            line = source.lines[min(index, len(source) - 1)]
-            if has_brace_imbalance and {found, change.text} & {"{", "}"}:
-                location_cost = 0.0
-            elif line_indices.start <= index < line_indices.stop + (not found):
-                is_relevant = not name or name in (
-                    found,
-                    source.get_lexeme(index + change.removed_count),
-                    source.get_lexeme(index - 1),
-                )
-                location_cost = 0.0 if is_relevant else _IRRELEVANT_COST
-            elif line > error.line:
-                location_cost = _LATER_LINE_COST
-            elif (name and change.text == name) or (
-                not name and found.isidentifier() and found in line_lexemes
-            ):
-                location_cost = _DECLARATION_COST
-            else:
-                location_cost = _PREVIOUS_LINE_COST if line == previous_line else _EARLIER_LINE_COST
-            yield Candidate(cost + location_cost, [change])
+            is_selected[: max(source.get_line_indices(error.line).start - _CONTEXT_RADIUS, 0)] = False
+        is_selected |= source.counts["{"] != source.counts["}"]
+        costs = {
+            change: cost + _compute_relevance_cost(source, error, change)
+            for change, cost in self._model_edits.propose_changes(source, _LIMITS, is_selected).items()
+        }
+        # Something is wrong here for certain, so the probabilities are raised towards a sum of one.
+        shift = min(-math.log(sum(math.exp(-cost) for cost in costs.values()) + 1e-9), _MAX_COST_SHIFT) - 0.5
+        return [Candidate(cost - shift, [change]) for change, cost in costs.items()]
+
+
+def _compute_relevance_cost(source: LexedSource, error: Diagnostic, change: Change) -> float:
+    """Return how improbable it is that `change` concerns `error`, from its line and the names in both."""
+    index, removed_count, text = change
+    found, following = (
+        source.lexemes[index] if removed_count else "",
+        source.get_lexeme(index + removed_count),
+    )
+    line_indices, name = source.get_line_indices(error.line), find_undeclared_name(error)
+    if source.counts["{"] != source.counts["}"] and {found, text} & {"{", "}"}:
+        return 0
+    # Calling another function, or dropping a message, compiles but is another program.
+    is_other_call = (
+        following == "(" and is_name(found) and found != name and not is_near_spelling(found, text)
+    )
+    cost = _IRRELEVANT_COST * (is_other_call or (found.startswith('"') and len(found) > 4))
+    if line_indices.start <= index < line_indices.stop + (not found):
+        is_relevant = not name or name in (found, following, source.get_lexeme(index - 1))
+        return cost + _IRRELEVANT_COST * (not is_relevant)
+    line = source.lines[min(index, len(source) - 1)]
+    if line > error.line:
+        return cost + _LATER_LINE_COST
+    if (name and text == name) or (found != name and is_name(found) and f"'{found}'" in error.message):
+        return cost + _DECLARATION_COST
+    is_previous_line = line == source.lines[max(line_indices.start - 1, 0)]
+    return cost + (_PREVIOUS_LINE_COST if is_previous_line else _EARLIER_LINE_COST)
 
 
 def _has_only_later_errors(errors: list[Diagnostic], previous_errors: list[Diagnostic]) -> bool:

@@ -4,6 +4,7 @@ import codecs
 import re
 import shlex
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,11 @@ _SCRIPT = f'"$@" >&2 && cat {PROGRAM_NAME}'  # the working directory ends with t
 _PATH_FLAG = re.compile(r"(-I|-L|-isystem|-iquote|-include|@|)([^-].*)")
 _TOOLCHAIN_DIRECTORIES = ("bin", "include", "lib", "lib64", "libexec", "*-linux-*")
 _DIAGNOSTIC = re.compile(r"(?m)^([^:\n]+):(\d+):(?:(\d+):)? (?:fatal )?(error|warning|note): (.*)")
+# An edit that compiles but causes one of these warnings is rarely what the author meant.
+_WARNING_FLAGS = ("-Wunused-value", "-Wempty-body", "-Wformat")
+_SUSPICIOUS_WARNING = re.compile(
+    r": warning: (.*\[-W(?:unused-value|empty-body|format|int-conversion|incompatible-pointer|multichar).*)"
+)
 _FIX_IT = re.compile(rf'(?m)^fix-it:"{SOURCE_NAME}":\{{(\d+):(\d+)-(\d+):(\d+)\}}:"(.*)"')
 _UNDEFINED_SYMBOL = re.compile(r"undefined (?:reference to [`']|symbol: )(\w+)|\"_(\w+)\", referenced from")
 
@@ -56,6 +62,10 @@ class Compilation:
         ]
 
     @property
+    def suspicious_warnings(self) -> Counter[str]:
+        return Counter(_SUSPICIOUS_WARNING.findall(self.log))
+
+    @property
     def undefined_symbols(self) -> list[str]:
         return list(dict.fromkeys(map("".join, _UNDEFINED_SYMBOL.findall(self.log))))
 
@@ -84,6 +94,8 @@ class Compiler:
         self._readable_paths = _list_toolchain_paths(self._executable)
         self._flags = [self._resolve_flag(word) for word in words[1:] if word not in ("-c", "-fsyntax-only")]
         self.links = len(self._flags) == len(words) - 1
+        if not any(flag.startswith(("-Werror", "-pedantic-errors", "@")) for flag in self._flags):
+            self._flags += _WARNING_FLAGS
 
     def compile_source(
         self, text: str, headers: Mapping[str, bytes], deadline: Deadline, extra_flags: Sequence[str] = ()

@@ -11,6 +11,7 @@ from hf_codenet.repairing.syntax import (
     CONVERSION,
     build_line_insertion,
     find_statement_end,
+    iter_formatted_arguments,
     iter_output_statements,
 )
 from hf_codenet.repairing.versions import Candidate, Change
@@ -36,6 +37,7 @@ def iter_format_candidates(source: LexedSource, verdict: Verdict) -> Iterator[Ca
         for indices in iter_output_statements(source):
             if not {"=", "++", "--"} & {source.lexemes[i] for i in indices}:
                 yield Candidate(3.5, [Change(indices.start, len(indices), "")], is_message=True)
+        yield from _iter_printed_argument_removals(source)
     if output.rstrip().count("\n") < expected.count("\n"):
         yield from _iter_line_end_insertions(source)
     for character in sorted(set(expected) - set(output)):
@@ -84,6 +86,16 @@ def _iter_conversion_changes(
                 yield Candidate(1.5, every_change[-1:], is_message=True)
     if every_change:
         yield Candidate(1.0, every_change, is_message=True)
+
+
+def _iter_printed_argument_removals(source: LexedSource) -> Iterator[Candidate]:
+    """A message can repeat a value, such as the input, beside the results."""
+    for index, conversion, argument in iter_formatted_arguments(source):
+        literal = source.lexemes[index]
+        if source.lexemes[index - 2] == "printf" and len(CONVERSION.findall(literal)) > 1:
+            shortened = literal[: conversion.start()] + literal[conversion.end() :]
+            changes = [Change(index, 1, shortened), Change(argument.start - 1, len(argument) + 1, "")]
+            yield Candidate(3.5, changes, is_message=True)
 
 
 def _iter_line_end_insertions(source: LexedSource) -> Iterator[Candidate]:

@@ -25,6 +25,7 @@ _CONVERSION_BY_TYPE = {
     "long int": "ld",
     "long long int": "lld",
 }
+_INPUT_ENDS = ("EOF", "'\\n'")
 _WIDER_TYPES = {
     "int": ("double", "long long"),
     "float": ("double",),
@@ -43,6 +44,8 @@ def iter_logic_candidates(source: LexedSource) -> Iterator[Candidate]:
             yield from _iter_number_changes(source, index)
         elif lexeme in _COMPARISONS:
             yield from _iter_comparison_changes(source, index)
+        elif lexeme in _INPUT_ENDS and source.get_lexeme(index - 1) == "!=":
+            yield from _iter_input_end_changes(source, index)
         elif lexeme == "/":
             yield from _iter_division_changes(source, index)
         elif lexeme in ("if", "for", "while") and source.get_lexeme(index + 1) == "(":
@@ -68,6 +71,15 @@ def _iter_comparison_changes(source: LexedSource, index: int) -> Iterator[Candid
             yield from (Candidate(7.5, [Change(index + 2, 0, offset)]) for offset in ("-1", "+1"))
         elif following in ("+", "-") and source.get_lexeme(index + 3) == "1":
             yield Candidate(6.5, [Change(index + 2, 2, "")])
+
+
+def _iter_input_end_changes(source: LexedSource, index: int) -> Iterator[Candidate]:
+    """A loop over characters that stops at only one of the line's end and the input's end."""
+    opening = source.find_opening_bracket(index - 2, "(") if source.get_lexeme(index - 2) == ")" else None
+    name = source.get_lexeme(index - 2 if opening is None else opening + 1)
+    if is_name(name):
+        (other,) = set(_INPUT_ENDS) - {source.lexemes[index]}
+        yield Candidate(5.0, [Change(index, 1, f"{source.lexemes[index]} && {name} != {other}")])
 
 
 def _iter_division_changes(source: LexedSource, index: int) -> Iterator[Candidate]:

@@ -63,9 +63,22 @@ def iter_message_candidates(source: LexedSource, judge: Judge) -> Iterator[Candi
             for _, _, index, text in options[:3]:
                 yield Candidate(3.0, list(_iter_changes(source, segments, {index: text})), is_message=True)
         distance, _, index, wordings[index] = options[0]
+    if distance and len(wordings) < _MAX_STEP_COUNT:  # a figure can need a space in all its parts at once
+        printed = {index: text for _, pieces in traces for index, text in pieces if index is not None}
+        spaced = {
+            index: text + " "
+            for index, text in printed.items()
+            if _is_last_segment(segments, index) and "\n" not in text
+        }
+        if _compute_total_distance(traces, spaced) < distance:
+            yield Candidate(1.0, list(_iter_changes(source, segments, spaced)), is_message=True)
     if wordings:
         cost = 0.2 if not distance else 1 + distance / initial_distance
         yield Candidate(cost, list(_iter_changes(source, segments, wordings)), is_message=True)
+
+
+def _is_last_segment(segments: Sequence[_Segment], index: int) -> bool:
+    return index + 1 == len(segments) or segments[index + 1].lexeme_index != segments[index].lexeme_index
 
 
 def _iter_segments(source: LexedSource) -> Iterator[_Segment]:
@@ -138,7 +151,7 @@ def _iter_wordings(traces: Sequence[_Trace], wordings: Mapping[int, str]) -> Ite
                     for b in aligned_offsets.get(end, ())
                     if a <= b
                 ]
-                for wording in {"", *(expected[a:b] for a, b in spans)} - {text}:
+                for wording in sorted({"", text + " ", *(expected[a:b] for a, b in spans)} - {text}):
                     if _is_message(wording, original, input_words):
                         votes[index][wording, Levenshtein.distance(wording, original)] += 1
     for index, counts in votes.items():

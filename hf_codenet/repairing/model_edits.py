@@ -12,7 +12,7 @@ from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.checking.proposals import Choice, EditProposer, Proposal, ProposalLimits
 from hf_codenet.checking.ranking import compute_log_odds
 from hf_codenet.modeling.predictor import MaskedLMPredictor
-from hf_codenet.repairing.versions import Candidate, Change
+from hf_codenet.repairing.versions import Change
 
 _UNBALANCED_COST = 6.0
 _MIN_CHOICE_PROBABILITY = 1e-3
@@ -23,17 +23,17 @@ class ModelEdits:
         self._model = model
         self._proposer = EditProposer(model)
 
-    def propose_candidates(
+    def propose_changes(
         self, source: LexedSource, limits: ProposalLimits, is_selected: np.ndarray | None = None
-    ) -> list[Candidate]:
-        """Each candidate has one change."""
+    ) -> dict[Change, float]:
+        """Return the cost of each change."""
         encoded = self._model.vocabulary.encode_text(source.lexemes)
         (proposals,) = self._proposer.propose_edits([encoded], limits, is_selected)
         groups = [group for proposal in proposals for group in _iter_choice_groups(source, proposal)]
         if not groups:
-            return []
+            return {}
         groups = sum_equivalent_proposals(source, groups)
-        brackets, candidates = BracketAnalysis(source), []
+        brackets, costs = BracketAnalysis(source), {}
         for group, features in zip(
             groups, FeatureExtractor(source, encoded, brackets).extract_features(groups)
         ):
@@ -42,8 +42,8 @@ class ModelEdits:
                 is_unbalanced = brackets.compute_file_gain(group._replace(choices=(choice,))) < 0
                 choice_cost = -math.log(choice.probability) * (group.kind == "replace")
                 change = Change(group.lexeme_index, group.removed_count, choice.lexeme or "")
-                candidates.append(Candidate(cost + choice_cost + _UNBALANCED_COST * is_unbalanced, [change]))
-        return candidates
+                costs[change] = cost + choice_cost + _UNBALANCED_COST * is_unbalanced
+        return costs
 
 
 def _iter_choice_groups(source: LexedSource, proposal: Proposal) -> Iterator[Proposal]:

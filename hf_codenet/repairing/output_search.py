@@ -12,7 +12,7 @@ from hf_codenet.repairing.logic_rules import iter_logic_candidates
 from hf_codenet.repairing.messages import iter_message_candidates
 from hf_codenet.repairing.model_edits import ModelEdits
 from hf_codenet.repairing.plausibility import PlausibilityFilter
-from hf_codenet.repairing.versions import Candidate, Change, Version
+from hf_codenet.repairing.versions import Candidate, Version
 
 _LIMITS = ProposalLimits(max_count=400, gaps_per_window=6, choice_count=10)
 _MAX_CANDIDATE_COST = 12.0  # less probable edits pass by chance more often than they are right
@@ -99,18 +99,13 @@ class OutputSearch:
             ]
 
         def list_logic_candidates() -> list[Candidate]:
-            candidates = [
-                *self._model_edits.propose_candidates(source, _LIMITS),
-                *iter_logic_candidates(source),
+            changes = self._model_edits.propose_changes(source, _LIMITS)
+            candidates = [Candidate(cost, [change]) for change, cost in changes.items()]
+            return [
+                candidate._replace(cost=candidate.cost - _MIN_LOGIC_COST)
+                for candidate in [*candidates, *iter_logic_candidates(source)]
+                if candidate.cost <= _MAX_CANDIDATE_COST and self._filter.is_plausible(source, candidate)
             ]
-            return [c._replace(cost=c.cost - _MIN_LOGIC_COST) for c in candidates if is_plausible(c)]
-
-        def is_plausible(candidate: Candidate) -> bool:
-            change, *others = candidate.changes
-            is_one_token = not others and isinstance(change, Change) and change.removed_count <= 1
-            return candidate.cost <= _MAX_CANDIDATE_COST and (
-                not is_one_token or self._filter.is_plausible(source, change)  # type: ignore[arg-type]
-            )
 
         self._frontier.defer(node, node.version, base_cost, list_print_candidates)
         if node.logic_edit_count < _MAX_LOGIC_EDITS:

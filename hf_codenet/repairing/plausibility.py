@@ -8,7 +8,7 @@ from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.repairing.cases import Case
 from hf_codenet.repairing.judge import MAX_COMPARED_LENGTH
 from hf_codenet.repairing.syntax import CONVERSION, TYPE_KEYWORDS, is_name
-from hf_codenet.repairing.versions import Change
+from hf_codenet.repairing.versions import Candidate, Change
 from hf_codenet.tokenization.lexer import classify_lexeme
 
 _SELF_CANCELLING_OPERATORS = frozenset(
@@ -26,14 +26,20 @@ class PlausibilityFilter:
         texts = (case.expected_output[:MAX_COMPARED_LENGTH] for case in cases)
         self._expected_numbers = {number for text in texts for number in re.findall(r"\d+(?:\.\d+)?", text)}
 
-    def is_plausible(self, source: LexedSource, change: Change) -> bool:
+    def is_plausible(self, source: LexedSource, candidate: Candidate) -> bool:
+        change, *others = candidate.changes
+        if others or not isinstance(change, Change) or change.removed_count > 1:
+            return True  # only a rule gives such a candidate
         index, count, text = change
         found = source.lexemes[index] if count else ""
         previous, following = source.get_lexeme(index - 1), source.get_lexeme(index + count)
         if source.get_directive(index) == "include" or {found, text} & _BRACKETS:
             return False  # one bracket alone cannot compile
         if found.startswith('"') or text.startswith('"'):  # messages are edited from the expected output
-            return bool(found) and CONVERSION.sub("%", found) == CONVERSION.sub("%", text)
+            is_input_format = source.get_lexeme(index - 2) == "scanf" and text.count("%") == found.count("%")
+            return bool(found) and (
+                is_input_format or CONVERSION.sub("%", found) == CONVERSION.sub("%", text)
+            )
         if classify_lexeme(text) == "number":
             return not self._is_result(source, index, found, text) and not (
                 text == "0" and "*" in (previous, following)

@@ -19,7 +19,8 @@ from hf_codenet.repairing.submissions import Submission
 from hf_codenet.repairing.versions import Version
 from hf_codenet.tokenization.lexer import LineIndex
 
-_ATTEMPTS_FOR_OTHER_COMPILE_REPAIRS = 10
+_EXTRA_ATTEMPTS_FOR_TESTS = 10
+_EXTRA_ATTEMPTS_FOR_WARNINGS = 3
 
 
 @dataclass(frozen=True)
@@ -93,18 +94,22 @@ class _SubmissionSearch:
         return replace(result, closest_edits=(self._compile_search.closest or [self._original])[0].edits)
 
     def _repair_compile_errors(self, compilation: Compilation) -> tuple[Version, Verdict] | None:
-        """With tests, the first few repairs compete, since several edits can make a program compile."""
-        best, limit = None, self._attempts.limit
+        """Several edits can make a program compile, so a doubtful one competes with the next few."""
+        best: tuple[tuple[int, int], Version, Verdict] | None = None
+        limit = self._attempts.limit
         for version, repaired in self._compile_search.iter_repairs(self._original, compilation):
             verdict = self._judge.run_tests(repaired.program or b"")
+            new_warnings = repaired.suspicious_warnings - compilation.suspicious_warnings
+            doubts = len(verdict.failed_indices), int(bool(new_warnings))
             if best is None:
-                self._attempts.limit = min(limit, self._attempts.count + _ATTEMPTS_FOR_OTHER_COMPILE_REPAIRS)
-            if best is None or verdict.passed_count > best[1].passed_count:
-                best = version, verdict
-            if not verdict.failed_indices:
+                extra_count = _EXTRA_ATTEMPTS_FOR_TESTS if self._judge.cases else _EXTRA_ATTEMPTS_FOR_WARNINGS
+                self._attempts.limit = min(limit, self._attempts.count + extra_count)
+            if best is None or doubts < best[0]:
+                best = doubts, version, verdict
+            if not any(doubts):
                 break
         self._attempts.limit = limit
-        return best
+        return best and best[1:]
 
     def _remove_needless_edits(self) -> None:
         """A later edit can make an earlier one unnecessary."""
