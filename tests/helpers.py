@@ -3,6 +3,7 @@ import json
 import subprocess
 import tarfile
 import time
+from html.parser import HTMLParser
 from pathlib import Path
 
 import safetensors.torch
@@ -110,3 +111,19 @@ def wait_until(condition, timeout_seconds=120):
     while not condition():
         assert time.monotonic() < deadline, f"the condition did not hold within {timeout_seconds} s"
         time.sleep(0.002)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.elements = "", []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def get_values(self, attribute):
+        return [attributes[attribute] for _, attributes in self.elements if attribute in attributes]

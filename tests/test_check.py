@@ -4,13 +4,12 @@ import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
 from hf_codenet import Checker, UserError, check, load_model, pretrained_path, score
-from tests.helpers import BUG_LINE, BUGGY_SOURCE, CORRECT_SOURCE, get_locations, run_git, write_files
+from tests.helpers import BUG_LINE, BUGGY_SOURCE, CORRECT_SOURCE, Page, get_locations, run_git, write_files
 
 
 @pytest.fixture(scope="module")
@@ -245,22 +244,6 @@ def test_sarif_and_github_formats_locate_finding(run_cli, tmp_path, monkeypatch)
 def test_class_token_model_is_rejected(one_layer_model_directory):
     with pytest.raises(UserError, match="reads only class tokens"):
         check(texts="int x;", model=one_layer_model_directory)
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.text, self.elements = "", []
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def get_values(self, attribute):
-        return [attributes[attribute] for _, attributes in self.elements if attribute in attributes]
 
 
 def test_html_index_links_into_page_of_each_file(run_cli, tmp_path):

@@ -70,6 +70,10 @@ def test_tokens_keep_spelling_and_location():
     ]
 
 
+def test_header_name_contains_no_comment():
+    assert lex_class_tokens("#include <a//b.h>\nx//y") == lex_class_tokens("#include <a / / b.h> x")
+
+
 def test_comments_exclude_string_contents():
     code = 'a; /* one */ "// no" // two\n'
     assert [code[start:end] for start, end in iter_comments(code)] == ["/* one */", "// two"]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from hf_codenet import UserError, build_tokenizer
+from hf_codenet import UserError, build_tokenizer, encode_lexemes
 from hf_codenet.corpus.encoding import count_tokens, encode_rows
 from hf_codenet.tokenization.lexer import lex_class_tokens, scan_masked_text
 from hf_codenet.tokenization.rules import CLASS_TOKENS
@@ -205,3 +205,8 @@ def test_windows_own_each_token_once_within_margins(lengths, size, margin):
 def test_length_batches_contain_each_sequence_once():
     sequences = TokenSequences.from_lists([[1] * length for length in (3, 9, 1, 3, 20)])
     assert [indices.tolist() for indices in sequences.iter_length_batches(10)] == [[4], [1], [0, 3, 2]]
+
+
+def test_encode_lexemes_takes_one_text():
+    tokenizer = build_tokenizer(tokenization="lexeme")
+    assert encode_lexemes(tokenizer, "int x;") == encode_lexemes(tokenizer, ["int x;"])

@@ -12,7 +12,7 @@ from hf_codenet.repairing.compiler import decode_text
 
 _ROLE_WORD = re.compile(
     r"(?i)(?<![a-z])(?:(?P<input>inputs?|inp?|stdin)"
-    r"|(?:expected[-_ ]?)?(?:outputs?|out|stdout)|ans|answers?|expected|exp|sol|ok|a\Z)(?![a-z])"
+    r"|(?:expected[-_ ]?)?(?:outputs?|out|stdout)|ans|answers?|expected|(?<=\.)(?:exp|sol|ok|a)\Z)(?![a-z])"
 )
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
