@@ -55,9 +55,11 @@ def test_export_command_handles_lexeme_model_and_keeps_other_files(
     (directory / "onnx").mkdir()
     (directory / "onnx/notes.txt").write_text("mine")
     errors = json.loads(run_cli("export", "--model", directory, "--json").stdout)
-    assert [Path(path).name for path in errors] == ["model.onnx", "at_targets.onnx"] and max(
-        errors.values()
-    ) < 1e-4
+    assert [Path(path).name for path in errors] == [
+        "model.onnx",
+        "at_targets.onnx",
+        "hidden_states.onnx",
+    ] and max(errors.values()) < 1e-4
     assert (directory / "onnx/notes.txt").read_text() == "mine"
     actual, expected = (
         {f.start: f.probability for f in hf_codenet.check(sample_sources[0], model, threshold=0).findings}

@@ -55,10 +55,14 @@ def locate_model(model: StrPath) -> Path:
 
     patterns = [CONFIG_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME, _SHARD_GLOB, METRICS_NAME]
     patterns += [TOKENIZER_NAME, TOKENIZER_CONFIG_NAME, "special_tokens_map.json", "vocab.*", "merges.txt"]
+    patterns += ["modules.json", "*_Pooling/config.json", "*sentence*.json"]  # of sentence-transformers
     # Of an export, only this package's graphs. The stock one is a second copy of the weights.
     patterns += [
         CALIBRATION_NAME,
-        *(f"{ONNX_DIRECTORY_NAME}/{name}.*" for name in ("export", "at_targets", "everywhere")),
+        *(
+            f"{ONNX_DIRECTORY_NAME}/{name}.*"
+            for name in ("export", "at_targets", "everywhere", "hidden_states")
+        ),
     ]
     try:
         return Path(snapshot_download(model, allow_patterns=patterns))

@@ -44,9 +44,7 @@ def compute_target_logits(
     `attention_mask` is boolean, or `None` without padding. `layer_function` can be a compiled `apply_layer`.
     """
     *lower_layers, last_layer = model.bert.encoder.layer
-    padding_bias = None
-    if attention_mask is not None:
-        padding_bias = _build_attention_bias(~attention_mask, _get_compute_dtype(input_ids))[:, None, None]
+    padding_bias = _build_padding_bias(input_ids, attention_mask)
     if positions is not None and not lower_layers:
         return model.cls(_apply_only_layer(model, input_ids, padding_bias, positions))
 
@@ -55,6 +53,14 @@ def compute_target_logits(
         hidden = layer_function(layer, hidden, hidden, padding_bias)
     targets = hidden if positions is None else _gather_positions(hidden, positions)
     return model.cls(layer_function(last_layer, targets, hidden, padding_bias))
+
+
+def compute_hidden_states(model: BertForMaskedLM, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """Return the last layer's output (B, L, H)."""
+    hidden, padding_bias = _embed(model, input_ids), _build_padding_bias(input_ids, attention_mask)
+    for layer in model.bert.encoder.layer:
+        hidden = apply_layer(layer, hidden, hidden, padding_bias)
+    return hidden
 
 
 def compute_all_position_logits(
@@ -221,6 +227,12 @@ def _gather_positions(hidden: Tensor, positions: Tensor) -> Tensor:
 def _split_heads(attention: BertSelfAttention, states: Tensor) -> Tensor:
     """(B, L, H) to (B, L, N, D)."""
     return states.unflatten(-1, (attention.num_attention_heads, attention.attention_head_size))
+
+
+def _build_padding_bias(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
+    if attention_mask is None:
+        return None
+    return _build_attention_bias(~attention_mask, _get_compute_dtype(input_ids))[:, None, None]
 
 
 def _build_attention_bias(is_masked: Tensor, dtype: torch.dtype) -> Tensor:

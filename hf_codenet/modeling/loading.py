@@ -4,12 +4,18 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from hf_codenet.constants import CALIBRATION_NAME, CONFIG_NAME, PRETRAINED_DIRECTORY, StrPath
+from hf_codenet.constants import (
+    CALIBRATION_NAME,
+    CONFIG_NAME,
+    ONNX_DIRECTORY_NAME,
+    PRETRAINED_DIRECTORY,
+    StrPath,
+)
 from hf_codenet.errors import UserError, require_full_install, validate_range
 from hf_codenet.files import read_json
 from hf_codenet.modeling.calibration import Calibration
 from hf_codenet.modeling.directory import compute_model_fingerprint, find_model_directory
-from hf_codenet.modeling.onnx_backend import OnnxBackend, is_export_current
+from hf_codenet.modeling.onnx_backend import HIDDEN_STATE_GRAPH_NAME, OnnxBackend, is_export_current
 from hf_codenet.modeling.predictor import Backend, MaskedLMPredictor
 from hf_codenet.tokenization.tokenizer import extract_vocabulary, load_vocabulary
 from hf_codenet.tokenization.vocabulary import Vocabulary
@@ -29,7 +35,7 @@ def load_model(
     """Load a model once, for many calls to `fill`, `score`, `check` or `evaluate`.
 
     Args:
-        model: A directory, a Hub id, a `BertForMaskedLM`, or `None` for the shipped model.
+        model: A directory, a Hub id, a `BertForMaskedLM` or its `PeftModel`, or `None` for the shipped model.
         tokenizer: The tokenizer of a `BertForMaskedLM`.
         threads: The number of CPU threads. Default: one for each core.
 
@@ -39,6 +45,19 @@ def load_model(
     Raises:
         UserError: If the model is missing, damaged, not a BERT model, or does not match its tokenizer.
     """
+    return _load_predictor(model, tokenizer, threads, needs_head=True)
+
+
+def load_encoder(
+    model: Any, tokenizer: "PreTrainedTokenizerBase | None", threads: int | None
+) -> MaskedLMPredictor:
+    """Like `load_model`, for hidden states alone. The model need not have its output head."""
+    return _load_predictor(model, tokenizer, threads, needs_head=False)
+
+
+def _load_predictor(
+    model: Any, tokenizer: "PreTrainedTokenizerBase | None", threads: int | None, needs_head: bool
+) -> MaskedLMPredictor:
     if threads is not None:
         validate_range("threads", threads, 1)
     is_in_memory = not (model is None or isinstance(model, str | PathLike | MaskedLMPredictor))
@@ -48,48 +67,48 @@ def load_model(
         )
     if isinstance(model, MaskedLMPredictor):
         return model
-    if model is None:
-        model = PRETRAINED_DIRECTORY
-    if not isinstance(model, str | PathLike):
-        assert tokenizer is not None
-        return _wrap_model_in_memory(model, extract_vocabulary(tokenizer), threads)
+    if tokenizer is not None:
+        return _wrap_model_in_memory(model, extract_vocabulary(tokenizer), threads, needs_head)
 
-    directory = find_model_directory(model)
+    directory = find_model_directory(PRETRAINED_DIRECTORY if model is None else model)
     vocabulary, fingerprint = load_vocabulary(directory), compute_model_fingerprint(directory)
+    has_graph = needs_head or (directory / ONNX_DIRECTORY_NAME / HIDDEN_STATE_GRAPH_NAME).is_file()
     backend: Backend
-    if is_export_current(directory, fingerprint):
+    if has_graph and is_export_current(directory, fingerprint):
         backend = OnnxBackend(directory, threads)
     else:
         with require_full_install(f"{model} has no ONNX export (see `hf-codenet export`), so it"):
             from hf_codenet.modeling.persistence import load_weights
             from hf_codenet.modeling.torch_backend import TorchBackend, get_default_device
 
-        torch_model = load_weights(directory)
+        torch_model = load_weights(directory, needs_head)
         torch_model.to(get_default_device())
         backend = TorchBackend(torch_model, vocabulary, threads)
-    config = read_json(directory / CONFIG_NAME)
-    shape = config.get("num_hidden_layers", 12), config.get("max_position_embeddings", 512)  # BERT's defaults
+    shape = _get_shape(read_json(directory / CONFIG_NAME))
     return MaskedLMPredictor(backend, vocabulary, *shape, directory, Calibration.load(directory), fingerprint)
 
 
-def _wrap_model_in_memory(model: Any, vocabulary: Vocabulary, threads: int | None) -> MaskedLMPredictor:
-    from transformers import BertForMaskedLM
-
+def _wrap_model_in_memory(
+    model: Any, vocabulary: Vocabulary, threads: int | None, needs_head: bool
+) -> MaskedLMPredictor:
     from hf_codenet.modeling.persistence import has_saved_weights
-    from hf_codenet.modeling.torch_backend import TorchBackend
+    from hf_codenet.modeling.torch_backend import TorchBackend, convert_to_masked_lm
 
-    if not isinstance(model, BertForMaskedLM):
-        raise UserError(f"`model` must be a path, a Hub id or a BertForMaskedLM, not {type(model).__name__}")
-    config, directory = model.config, Path(model.name_or_path) if model.name_or_path else None
+    model = convert_to_masked_lm(model, needs_head)
+    directory = Path(model.name_or_path) if model.name_or_path else None
     # A model that was trained after it was loaded no longer matches its directory's calibration.
     is_calibrated = (
         directory and (directory / CALIBRATION_NAME).is_file() and has_saved_weights(model, directory)
     )
-    return MaskedLMPredictor(
-        TorchBackend(model, vocabulary, threads),
-        vocabulary,
-        config.num_hidden_layers,
-        config.max_position_embeddings,
-        directory,
-        Calibration.load(directory if is_calibrated else None),
+    calibration = Calibration.load(directory if is_calibrated else None)
+    backend, shape = TorchBackend(model, vocabulary, threads), _get_shape(vars(model.config))
+    return MaskedLMPredictor(backend, vocabulary, *shape, directory, calibration)
+
+
+def _get_shape(config: dict[str, Any]) -> tuple[int, int, int]:
+    """A key that is missing has `BertConfig`'s default."""
+    return (
+        config.get("num_hidden_layers", 12),
+        config.get("max_position_embeddings", 512),
+        config.get("hidden_size", 768),
     )

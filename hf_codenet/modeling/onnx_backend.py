@@ -21,6 +21,7 @@ STOCK_GRAPH_NAME = "model.onnx"
 EXPORT_MANIFEST_NAME = "export.json"
 TARGET_GRAPH_NAME = "at_targets.onnx"
 ALL_POSITION_GRAPH_NAME = "everywhere.onnx"
+HIDDEN_STATE_GRAPH_NAME = "hidden_states.onnx"
 GRAPH_INPUT_NAMES = ("ids", "real", "positions")  # input_ids, attention_mask and positions
 
 
@@ -45,7 +46,7 @@ def is_export_current(directory: Path, fingerprint: str | None = None) -> bool:
 
 def list_export_files(directory: Path) -> list[str]:
     """Return the files of a current export, relative to the model's directory."""
-    graphs = [Path(name) for name in (TARGET_GRAPH_NAME, ALL_POSITION_GRAPH_NAME)]
+    graphs = [Path(name) for name in (TARGET_GRAPH_NAME, ALL_POSITION_GRAPH_NAME, HIDDEN_STATE_GRAPH_NAME)]
     names = [
         STOCK_GRAPH_NAME,
         *graphs,
@@ -74,6 +75,11 @@ class OnnxBackend:
         self, input_ids: np.ndarray, attention_mask: np.ndarray, is_concurrent: bool
     ) -> np.ndarray:
         return self._run(ALL_POSITION_GRAPH_NAME, is_concurrent, input_ids, attention_mask)
+
+    def compute_hidden_states(
+        self, input_ids: np.ndarray, attention_mask: np.ndarray, is_concurrent: bool
+    ) -> np.ndarray:
+        return self._run(HIDDEN_STATE_GRAPH_NAME, is_concurrent, input_ids, attention_mask)
 
     def _run(self, graph_name: str, is_concurrent: bool, *inputs: np.ndarray) -> np.ndarray:
         thread_count = 1 if is_concurrent else self.concurrent_batch_count

@@ -30,7 +30,7 @@ def save_weights(model: BertForMaskedLM, directory: Path) -> None:
     write_text(directory / CONFIG_NAME, model.config.to_json_string())
 
 
-def load_weights(directory: Path) -> BertForMaskedLM:
+def load_weights(directory: Path, needs_head: bool = True) -> BertForMaskedLM:
     try:
         model, loading_info = BertForMaskedLM.from_pretrained(
             directory, use_safetensors=True, dtype=torch.float32, output_loading_info=True
@@ -39,7 +39,9 @@ def load_weights(directory: Path) -> BertForMaskedLM:
         raise UserError(
             f"{directory / WEIGHTS_NAME} is damaged or does not match {CONFIG_NAME} ({error})"
         ) from error
-    missing_names = set(loading_info["missing_keys"])
+    missing_names = {
+        name for name in loading_info["missing_keys"] if needs_head or not name.startswith("cls.")
+    }
     # `resize_token_embeddings` makes the two output biases one tensor, which is then saved once.
     predictions = model.cls.predictions
     if missing_names == {_DECODER_BIAS_NAME}:

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,13 @@ from hf_codenet.tokenization.schemes import (
     CLASS_TOKENIZATION,
     LEXEME_TOKENIZATION,
     Tokenization,
+    get_native_tokenization,
 )
 from hf_codenet.tokenization.sequences import TokenSequences, expand_ragged_indices
 from hf_codenet.tokenization.slots import SlotAssignment
 from hf_codenet.tokenization.vocabulary import Vocabulary
+
+Result = TypeVar("Result")
 
 
 class Backend(Protocol):
@@ -32,6 +35,10 @@ class Backend(Protocol):
     ) -> np.ndarray: ...
 
     def compute_all_position_logits(
+        self, input_ids: np.ndarray, attention_mask: np.ndarray, is_concurrent: bool
+    ) -> np.ndarray: ...
+
+    def compute_hidden_states(
         self, input_ids: np.ndarray, attention_mask: np.ndarray, is_concurrent: bool
     ) -> np.ndarray: ...
 
@@ -85,6 +92,7 @@ class MaskedLMPredictor:
     vocabulary: Vocabulary
     layer_count: int
     max_position_embeddings: int
+    hidden_size: int
     directory: Path | None = None
     calibration: Calibration = field(default_factory=Calibration)
     fingerprint: str | None = None  # of its files; `None` for a model in memory, which can change
@@ -188,6 +196,33 @@ class MaskedLMPredictor:
             predict_batch, sequences.iter_length_batches(self.backend.max_batch_tokens // 2)
         )
 
+    def sum_hidden_states(self, texts: TokenSequences) -> np.ndarray:
+        """Return the last layer's output summed over each text, with shape (text_count, hidden_size)."""
+        windows, tokenization = (
+            texts.split_into_windows(self.max_length),
+            get_native_tokenization(self.vocabulary),
+        )
+
+        def sum_batch(indices: np.ndarray, is_concurrent: bool) -> tuple[np.ndarray, np.ndarray]:
+            ids, attention_mask = self._build_inputs(windows.sequences[indices])
+            input_ids, _ = tokenization.convert_inputs(self.vocabulary, ids)
+            hidden_states = self.backend.compute_hidden_states(input_ids, attention_mask, is_concurrent)
+            offsets = (
+                np.arange(ids.shape[1])
+                - len(self.vocabulary.prefix_ids)
+                - windows.owned_starts[indices, None]
+            )
+            is_owned = (offsets >= 0) & (offsets < windows.owned_lengths[indices, None])
+            return windows.sequence_indices[indices], np.einsum(
+                "blh,bl->bh", hidden_states, is_owned.astype(np.float32)
+            )
+
+        sums = np.zeros((len(texts), self.hidden_size), np.float32)
+        batches = windows.sequences.iter_length_batches(self.backend.max_batch_tokens)
+        for text_indices, window_sums in self._map_batches(sum_batch, batches):
+            np.add.at(sums, text_indices, window_sums)
+        return sums
+
     def _build_inputs(self, sequences: TokenSequences) -> tuple[np.ndarray, np.ndarray]:
         input_ids, lengths = sequences.pad_to_array(self.vocabulary.pad_token_id), sequences.lengths[:, None]
         prefix_ids, suffix_ids = self.vocabulary.prefix_ids, self.vocabulary.suffix_ids
@@ -199,8 +234,8 @@ class MaskedLMPredictor:
         return input_ids, np.arange(input_ids.shape[1]) < lengths + len(suffix_ids)
 
     def _map_batches(
-        self, predict_batch: Callable[[np.ndarray, bool], PredictionBatch], batches: Iterable[np.ndarray]
-    ) -> Iterator[PredictionBatch]:
+        self, predict_batch: Callable[[np.ndarray, bool], Result], batches: Iterable[np.ndarray]
+    ) -> Iterator[Result]:
         """With enough batches, one per core is faster than all cores on each."""
         thread_count = self.backend.concurrent_batch_count
         batches = iter(batches)
@@ -209,7 +244,7 @@ class MaskedLMPredictor:
             yield from (predict_batch(batch, False) for batch in chain(first_batches, batches))
             return
         with ThreadPoolExecutor(thread_count) as pool:
-            pending: deque[Future[PredictionBatch]] = deque()
+            pending: deque[Future[Result]] = deque()
             for batch in chain(first_batches, batches):
                 pending.append(pool.submit(predict_batch, batch, True))
                 if len(pending) > 2 * thread_count:

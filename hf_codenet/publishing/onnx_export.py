@@ -20,11 +20,16 @@ from hf_codenet.constants import ONNX_DIRECTORY_NAME, WEIGHTS_NAME, StrPath
 from hf_codenet.errors import UserError
 from hf_codenet.files import expand_path, write_atomically, write_json
 from hf_codenet.modeling.directory import find_model_directory
-from hf_codenet.modeling.forward import compute_all_position_logits, compute_target_logits
+from hf_codenet.modeling.forward import (
+    compute_all_position_logits,
+    compute_hidden_states,
+    compute_target_logits,
+)
 from hf_codenet.modeling.onnx_backend import (
     ALL_POSITION_GRAPH_NAME,
     EXPORT_MANIFEST_NAME,
     GRAPH_INPUT_NAMES,
+    HIDDEN_STATE_GRAPH_NAME,
     STOCK_GRAPH_NAME,
     TARGET_GRAPH_NAME,
     build_export_manifest,
@@ -62,6 +67,7 @@ def export(model: StrPath) -> dict[str, float]:
     passes = {
         STOCK_GRAPH_NAME: _ForwardPass(bert, _compute_stock_logits, _STOCK_INPUT_NAMES),
         TARGET_GRAPH_NAME: _ForwardPass(bert, compute_target_logits, GRAPH_INPUT_NAMES),
+        HIDDEN_STATE_GRAPH_NAME: _ForwardPass(bert, compute_hidden_states, GRAPH_INPUT_NAMES[:2]),
     }
     if bert.config.num_hidden_layers == 1:
         function = partial(

@@ -148,14 +148,17 @@ def iter_comments(code: str) -> Iterator[Span]:
             yield to_source_span(*comment_match.span())
 
 
+def is_class_text(code: str, extra_tokens: Collection[str] = ()) -> bool:
+    """Return whether `code` has only class tokens, masks and `extra_tokens`, between white space."""
+    return all(word in extra_tokens or word in MASK_SPELLINGS for word in set(code.split()) - CLASS_TOKENS)
+
+
 def scan_masked_text(
     code: str, extra_tokens: Collection[str] = (), allow_class_text: bool = True
 ) -> MaskedText:
     """Lex a text that can contain masks. A text of only class tokens and `extra_tokens` is not lexed."""
-    words = code.split()
-    if allow_class_text and all(
-        word in extra_tokens or word in MASK_SPELLINGS for word in set(words) - CLASS_TOKENS
-    ):
+    if allow_class_text and is_class_text(code, extra_tokens):
+        words = code.split()
         mask_spans = [match.span() for match in _MASK.finditer(code) if _is_whole_word(match)]
         return MaskedText(
             [MASK_TOKEN if word in MASK_SPELLINGS else word for word in words], mask_spans, True

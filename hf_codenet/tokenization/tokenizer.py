@@ -97,6 +97,14 @@ def save_tokenizer(vocabulary: Vocabulary, directory: Path, model_max_length: in
     write_json(directory / TOKENIZER_CONFIG_NAME, config)
 
 
+def make_tokenizer_portable(directory: Path) -> None:
+    """Name a class that transformers 4 and 5 both have, in place of the one that `save_pretrained` wrote."""
+    path = directory / TOKENIZER_CONFIG_NAME
+    config = read_json(path) if path.is_file() else {}
+    if config.get("tokenizer_class") in ("TokenizersBackend", "LexemeTokenizer"):
+        write_json(path, config | {"tokenizer_class": PORTABLE_TOKENIZER_CLASS})
+
+
 def extract_vocabulary(tokenizer: "PreTrainedTokenizerBase") -> Vocabulary:
     """Return the vocabulary of a fast tokenizer in memory."""
     if not hasattr(tokenizer, "backend_tokenizer"):

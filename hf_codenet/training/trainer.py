@@ -1,6 +1,5 @@
 """A drop-in `Trainer` that computes logits only at the targets."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 from transformers import BertForMaskedLM, Trainer
 
-from hf_codenet.constants import IGNORE_INDEX, TOKENIZER_CONFIG_NAME
+from hf_codenet.constants import IGNORE_INDEX
 from hf_codenet.errors import UserError
-from hf_codenet.files import read_json, write_text
 from hf_codenet.modeling.forward import (
     LayerFunction,
     apply_layer,
@@ -23,7 +21,7 @@ from hf_codenet.modeling.forward import (
     compute_target_logits,
 )
 from hf_codenet.modeling.persistence import synchronize_output_bias
-from hf_codenet.tokenization.tokenizer import PORTABLE_TOKENIZER_CLASS
+from hf_codenet.tokenization.tokenizer import make_tokenizer_portable
 from hf_codenet.training.batches import MicroBatchDataset, gather_targets, split_by_length
 from hf_codenet.training.collator import DataCollatorForCodeMLM
 from hf_codenet.training.cuda_graphs import CudaGraphStep, copy_to_device
@@ -278,13 +276,8 @@ class CodeMLMTrainer(Trainer):
         ):
             synchronize_output_bias(self.model)
         super().save_model(output_dir, _internal_call)
-        config_path = Path(output_dir or self.args.output_dir, TOKENIZER_CONFIG_NAME)
-        if self.args.should_save and config_path.is_file():
-            config = read_json(config_path)
-            if config.get("tokenizer_class") == "TokenizersBackend":
-                write_text(
-                    config_path, json.dumps(config | {"tokenizer_class": PORTABLE_TOKENIZER_CLASS}, indent=2)
-                )
+        if self.args.should_save:
+            make_tokenizer_portable(Path(output_dir or self.args.output_dir))
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         if not (self._fast_paths.can_use_fast_pass and "input_ids" in inputs):
