@@ -21,19 +21,19 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 import hf_codenet
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.checking.proposals import EditProposer
-from hf_codenet.checking.ranking import MAX_LOG_ODDS_INCREASE, build_limits, describe_proposals
+from hf_codenet.checking.ranking import build_limits, describe_proposals, get_max_log_odds
 from hf_codenet.tokenization.lexer import LineIndex, lex_lexemes
 from hf_codenet.tokenization.spelling import replace_spans
 
 BENCHMARK_DATASETS = ("itsp", "cpack")  # `repair` is measured on these courses
 CONVERSION = re.compile(r"%[-+\d.]*[hlL]*[a-zA-Z]")
 MIN_FEATURE_COUNT = 20
-INVERSE_PENALTY = 0.3
+INVERSE_PENALTY = 1.0
 CORRECT_PROGRAM_WEIGHT = 0.5
 LIBRARY_THRESHOLD = 0.1  # the lowest that a project would use
-MAX_FLAGGED_FRACTION = 0.08  # of fixed programs; this leaves a margin below 10% for other problems
+MAX_FLAGGED_FRACTION = 0.085  # of fixed programs; this leaves a margin below 10% for other problems
 MAX_LIBRARY_RATE = 0.2  # reports per 1,000 lines
-THRESHOLDS = np.arange(10, 95, 2) / 100
+THRESHOLDS = np.arange(10, 95) / 100
 
 
 @dataclass
@@ -81,12 +81,12 @@ def propose_edits(model, programs):
 
 
 def collect_examples(model, programs):
-    """Return each example's features, and arrays of its program, raw log-odds, label and exactness."""
+    """Return each example's features, and arrays of its program, greatest log-odds, label and exactness."""
     feature_rows, records = [], []
     for program_index, program in enumerate(programs):
         source, fixed = LexedSource(program.code), lex_lexemes(program.fixed_code or "")
         encoded = model.vocabulary.encode_text(source.lexemes)
-        for proposal, features in describe_proposals(source, encoded, program.proposals):
+        for proposal, features in describe_proposals(EditProposer(model), source, encoded, program.proposals):
             is_exact = is_located = False
             if program.fixed_code:
                 index = proposal.lexeme_index
@@ -97,13 +97,15 @@ def collect_examples(model, programs):
                     fixed[index + 1 :],
                 )
             feature_rows.append(features)
-            records.append((program_index, proposal.log_odds, is_exact or is_located, is_exact))
+            records.append(
+                (program_index, get_max_log_odds(proposal, features), is_exact or is_located, is_exact)
+            )
     counts = Counter(name for features in feature_rows for name in features)
     rows = [
         {name: v for name, v in features.items() if counts[name] >= MIN_FEATURE_COUNT}
         for features in feature_rows
     ]
-    return rows, np.rec.fromrecords(records, names="program,log_odds,label,is_exact")
+    return rows, np.rec.fromrecords(records, names="program,max_log_odds,label,is_exact")
 
 
 def fit_weights(programs, rows, examples):
@@ -124,7 +126,7 @@ def fit_weights(programs, rows, examples):
     )
     coefficients = regression.fit(inputs, examples.label, weights).coef_[0].round(2).tolist()
     check_weights = {name: weight for name, weight in zip(vectorizer.feature_names_, coefficients) if weight}
-    return check_weights, expit(np.minimum(log_odds, examples.log_odds + MAX_LOG_ODDS_INCREASE))
+    return check_weights, expit(np.minimum(log_odds, examples.max_log_odds))
 
 
 def choose_threshold(programs, examples, probabilities):

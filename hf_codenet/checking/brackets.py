@@ -1,7 +1,7 @@
 """How an edit changes the balance of brackets, and the agreement of braces with the indentation."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -33,7 +33,7 @@ class BracketAnalysis:
         source, changes = self._source, self.get_changed_brackets(proposal)
         if not changes:
             return 0
-        indices = source.get_line_indices(source.lines[proposal.lexeme_index - (proposal.kind == "insert")])
+        indices = source.get_line_indices(source.lines[proposal.predicting_index])
         return _compute_gain(Counter(source.lexemes[indices.start : indices.stop]), changes)
 
     def count_misindented_lines(self, proposal: Proposal) -> int:
@@ -43,13 +43,22 @@ class BracketAnalysis:
         entries = [(source.lexemes[i], self._widths[i], self._starts_line[i]) for i in range(start, end)]
         inserted = [(proposal.lexeme, self._widths[max(index - 1, 0)], False)] if proposal.lexeme else []
         entries[index - start : index - start + proposal.removed_count] = inserted
-        return _count_misindented_lines(entries)
+        return sum(_iter_misindentations(entries))
+
+    def find_first_misindented_index(self) -> int:
+        is_misindented = _iter_misindentations(zip(self._source.lexemes, self._widths, self._starts_line))
+        return next((index for index, value in enumerate(is_misindented) if value), len(self._source))
+
+    def get_surplus(self, opening: str) -> int:
+        """Return how many more such brackets are opened than closed, outside directives."""
+        return self._code_counts[opening] - self._code_counts[BRACKET_PAIRS[opening]]
 
     @cached_property
     def has_imbalance(self) -> bool:
-        counts = self._code_counts
-        is_unequal = any(counts[opening] != counts[closing] for opening, closing in BRACKET_PAIRS.items())
-        return is_unequal and not self.has_unequal_branches
+        counts = self._source.counts  # these are cheaper, and nearly every file ends here
+        if all(counts[opening] == counts[closing] for opening, closing in BRACKET_PAIRS.items()):
+            return False
+        return any(map(self.get_surplus, BRACKET_PAIRS)) and not self.has_unequal_branches
 
     @cached_property
     def has_unequal_branches(self) -> bool:
@@ -97,18 +106,17 @@ def _count_net_braces(lexemes: list[str]) -> int:
     return lexemes.count("{") - lexemes.count("}")
 
 
-def _count_misindented_lines(entries: Iterable[tuple[str, int, bool]]) -> int:
+def _iter_misindentations(entries: Iterable[tuple[str, int, bool]]) -> Iterator[bool]:
     """`entries` has each lexeme, the indentation of its line, and whether it starts that line."""
     block_widths: list[int] = []
-    count = 0
     for lexeme, width, starts_line in entries:
-        if starts_line and lexeme not in ("#", "{", "case", "default"):
-            if not block_widths:
-                count += width > 0 or lexeme == "}"
-            else:
-                count += width != block_widths[-1] if lexeme == "}" else width <= block_widths[-1]
+        if not starts_line or lexeme in ("#", "{", "case", "default"):
+            yield False
+        elif not block_widths:
+            yield width > 0 or lexeme == "}"
+        else:
+            yield width != block_widths[-1] if lexeme == "}" else width <= block_widths[-1]
         if lexeme == "{":
             block_widths.append(width)
         elif lexeme == "}" and block_widths:
             block_widths.pop()
-    return count

@@ -41,11 +41,15 @@ def weigh_spellings(source: LexedSource, proposal: Proposal) -> list[Choice]:
 
 
 def is_near_spelling(found: str, expected: str) -> bool:
-    """Return whether two words differ only in case, or by one typing error for every four letters."""
+    """Return whether two words differ only in case, by a suffix, or by a typing error in four letters."""
     if not (found.isidentifier() and expected.isidentifier()):
         return False
     from rapidfuzz.distance import OSA
 
+    if min(len(found), len(expected)) >= _MIN_NEAR_SPELLING_LENGTH and (
+        found.startswith(expected) or expected.startswith(found)
+    ):
+        return found != expected
     length = max(len(found), len(expected))
     max_distance = min(max(length // 4, 1), 2) if length >= _MIN_NEAR_SPELLING_LENGTH else 0
     return OSA.distance(found.lower(), expected.lower()) <= max_distance

@@ -6,7 +6,6 @@ The model learns from synthetic edits, which are spread evenly, and it sees neit
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -26,11 +25,8 @@ Features = dict[str, float]
 _MAX_PROGRAM_LENGTH = 256
 _MIN_PROGRAM_LENGTH = 32  # the weights are not fitted on shorter programs
 _MAX_LOG_ODDS = 10.0
-_MIN_TOKEN_FREQUENCY = 1.5e-5  # the model has seen rarer table entries too seldom
 _MIN_LITERAL_FREQUENCY = 2e-4
-_DECLARATION_STARTS = frozenset({";", "{", "}", "const", "static", "extern", "struct", "enum", "union"})
 _DECLARATOR_PREFIXES = frozenset({",", "*", "define", ".", "->"}) | (KEYWORDS - {"return", "else", "case"})
-_NUMBER_LIST = ["number", ",", "number", ",", "number"]
 
 
 class FeatureExtractor:
@@ -59,6 +55,7 @@ class FeatureExtractor:
         return {
             "bias": 1,
             "log_odds": log_odds,
+            "positive_log_odds": max(log_odds, 0),
             "choice_probability": proposal.choices[0].probability,
             "log_length": has_main * math.log(length / _MAX_PROGRAM_LENGTH),
             "has_no_main": not has_main,
@@ -79,7 +76,6 @@ class FeatureExtractor:
         }
         if proposal.kind == "replace":
             features[f"{_generalize(subject)}:to={_generalize(proposal.lexeme)}"] = 1
-            features[f"{_categorize(subject)}:to={_categorize(proposal.lexeme)}"] = 1
         else:
             features[f"{group}:ends_line"] = source.is_line_start(index + proposal.removed_count)
         return features | {group: 1}
@@ -91,6 +87,9 @@ class FeatureExtractor:
         next_index = index + proposal.removed_count
         features: Features = {
             "balances_file": self._brackets.compute_file_gain(proposal) > 0,
+            "completes_balance": 0
+            < self._brackets.compute_file_gain(proposal)
+            == sum(abs(self._brackets.get_surplus(opening)) for opening in "([{"),
             "balances_line": not is_brace and line_gain > 0,
             "unbalances_line": not is_brace and line_gain < 0,
             "ignores_imbalance": self._brackets.has_imbalance
@@ -110,8 +109,6 @@ class FeatureExtractor:
         class_token, is_near = classify_lexeme(found), is_near_spelling(found, expected)
         is_name, first_index = class_token == "id", source.first_indices[found]
         is_undeclared = is_name and source.get_lexeme(first_index - 1) not in _DECLARATOR_PREFIXES
-        is_rare = load_lexeme_table()["lexemes"].get(found, 1) < _MIN_TOKEN_FREQUENCY
-        neighbors = [classify_lexeme(source.get_lexeme(index + offset)) for offset in range(-2, 3)]
         return {
             "is_first_use": is_name and first_index == index,
             "is_last_use": is_name and source.last_indices[found] == index,
@@ -121,9 +118,6 @@ class FeatureExtractor:
             "is_only_use_of_near_spelling": is_near and source.counts[found] == 1,
             "is_replacement_undeclared": classify_lexeme(expected) == "id"
             and source.first_indices.get(expected, len(source)) > index,
-            "is_rare_token": is_rare and not is_near and class_token not in ("operator", "character"),
-            "is_type_name": not is_near and not self._type_names.isdisjoint([found, expected]),
-            "is_in_number_list": neighbors == _NUMBER_LIST,
             "is_in_directive": bool(source.get_directive(index)),
         }
 
@@ -152,18 +146,6 @@ class FeatureExtractor:
         excess = {rank: count - min(counts.values()) for rank, count in counts.items()}
         return [{"misindented_lines": math.log1p(excess.get(rank, 0))} for rank in range(len(proposals))]
 
-    @cached_property
-    def _type_names(self) -> set[str]:
-        """Each `T` of a statement that starts with `T x` or `T *x`."""
-        lexemes = self._source.lexemes
-        return {
-            first
-            for start, first, second, third in zip(lexemes, lexemes[1:], lexemes[2:], lexemes[3:])
-            if start in _DECLARATION_STARTS
-            and classify_lexeme(first) == "id"
-            and classify_lexeme(third if second == "*" else second) == "id"
-        }
-
 
 def _generalize(lexeme: str) -> str:
     """Operators and frequent numbers count as themselves, and any other lexeme as its class token."""
@@ -172,10 +154,3 @@ def _generalize(lexeme: str) -> str:
         class_token == "number" and load_lexeme_table()["lexemes"].get(lexeme, 0) > _MIN_LITERAL_FREQUENCY
     )
     return lexeme if class_token == "operator" or is_frequent else class_token
-
-
-def _categorize(lexeme: str) -> str:
-    if lexeme in KEYWORDS - {"true", "false"}:
-        return "keyword"
-    class_token = classify_lexeme(lexeme)
-    return "operand" if class_token.isidentifier() and class_token != "operator" else "punctuation"

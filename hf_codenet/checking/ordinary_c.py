@@ -17,7 +17,7 @@ class OrdinaryCFilter:
         """Return whether the code that `proposal` would edit is valid as it is."""
         source, index = self._source, proposal.lexeme_index
         changed_brackets = self._brackets.get_changed_brackets(proposal)
-        directive = source.get_directive(index - (proposal.kind == "insert"))
+        directive = source.get_directive(proposal.predicting_index)
         if directive and directive != "include":
             # A directive can hold any fragment. Only `#define N 10;` is a frequent mistake.
             ends_constant = proposal.kind == "delete" and self._ends_constant_definition(index)

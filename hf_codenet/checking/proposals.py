@@ -43,6 +43,11 @@ class Proposal(NamedTuple):
     def removed_count(self) -> int:
         return int(self.kind != "insert")
 
+    @property
+    def predicting_index(self) -> int:
+        """A gap is predicted at the token before it."""
+        return self.lexeme_index - (self.kind == "insert")
+
     def to_edit(self, source: LexedSource) -> Edit:
         return build_edit(source, self.lexeme_index, self.removed_count, self.lexeme)
 
@@ -91,11 +96,17 @@ class EditProposer:
         self._fill_gaps(texts, proposals, limits.choice_count)
         return proposals
 
-    def compute_log_odds(self, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Return the log-odds of each of `KINDS` at `positions` of one window."""
-        window = TokenSequences.from_lengths(ids, np.array([len(ids)]))
-        (batch,) = self.model.predict_unmasked(window, positions, np.zeros(len(positions), int), -np.inf)
-        return _summarize_batch(batch, positions, ids, 1).log_odds
+    def compute_log_odds(self, ids: Sequence[int], proposals: Sequence[Proposal]) -> list[float]:
+        """Return the log-odds of each proposal's kind of edit at its index in `ids`."""
+        positions = np.clip([proposal.predicting_index for proposal in proposals], 0, len(ids) - 1).astype(
+            int
+        )
+        is_selected, log_odds = np.isin(np.arange(len(ids)), positions), np.empty((len(ids), len(KINDS)))
+        for batch in self._iter_predictions(
+            TokenSequences.from_lists([ids]), is_selected, ProposalLimits(choice_count=1)
+        ):
+            log_odds[batch.flat_indices] = batch.log_odds
+        return list(log_odds[positions, [KINDS.index(proposal.kind) for proposal in proposals]].tolist())
 
     def _iter_predictions(
         self, files: TokenSequences, is_selected: np.ndarray, limits: ProposalLimits

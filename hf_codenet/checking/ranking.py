@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from hf_codenet.checking.balancing import add_balancing_edits
 from hf_codenet.checking.brackets import BracketAnalysis
 from hf_codenet.checking.choices import get_result_key, select_choices, to_log_odds, to_probability
 from hf_codenet.checking.features import FeatureExtractor, Features
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.checking.ordinary_c import OrdinaryCFilter
-from hf_codenet.checking.proposals import KINDS, EditProposer, Proposal, ProposalLimits
+from hf_codenet.checking.proposals import EditProposer, Proposal, ProposalLimits
 from hf_codenet.modeling.calibration import Calibration
 from hf_codenet.modeling.predictor import MaskedLMPredictor
 from hf_codenet.tokenization.vocabulary import EncodedText
@@ -26,22 +27,22 @@ _MIN_ALTERNATIVE_DECREASE = 2.0  # in log-odds, once the more probable edit is a
 class RankedProposal:
     proposal: Proposal
     probability: float
+    completes_balance: bool = False
     alternatives: list["RankedProposal"] = field(default_factory=list)
 
 
 def build_limits(threshold: float, top_count: int | None) -> ProposalLimits:
     if top_count:
-        return ProposalLimits(max_count=3 * max(top_count, 16))
+        return ProposalLimits(max_count=3 * max(top_count, 11))
     return ProposalLimits(min_log_odds=to_log_odds(threshold) - MAX_LOG_ODDS_INCREASE)
 
 
 def describe_proposals(
-    source: LexedSource, encoded: EncodedText, proposals: list[Proposal]
+    proposer: EditProposer, source: LexedSource, encoded: EncodedText, proposals: list[Proposal]
 ) -> list[tuple[Proposal, Features]]:
     """Return the concrete proposals that can be reported, with their features."""
-    if not (proposals := select_choices(source, proposals)):
-        return []
     brackets = BracketAnalysis(source)
+    proposals = add_balancing_edits(select_choices(source, proposals), proposer, source, encoded, brackets)
     ordinary_c = OrdinaryCFilter(source, brackets)
     if not (proposals := [proposal for proposal in proposals if not ordinary_c.is_ordinary(proposal)]):
         return []
@@ -50,7 +51,12 @@ def describe_proposals(
 
 def compute_log_odds(calibration: Calibration, proposal: Proposal, features: Features) -> float:
     log_odds = math.fsum(calibration.check_weights.get(name, 0) * value for name, value in features.items())
-    return min(log_odds, proposal.log_odds + MAX_LOG_ODDS_INCREASE)
+    return min(log_odds, get_max_log_odds(proposal, features))
+
+
+def get_max_log_odds(proposal: Proposal, features: Features) -> float:
+    """An edit that balances brackets is proposed whatever the model's odds."""
+    return math.inf if "balances_file" in features else proposal.log_odds + MAX_LOG_ODDS_INCREASE
 
 
 class EditRanker:
@@ -91,9 +97,11 @@ class EditRanker:
     ) -> list[RankedProposal]:
         ranking = [
             RankedProposal(
-                proposal, to_probability(compute_log_odds(self._model.calibration, proposal, features))
+                proposal,
+                to_probability(compute_log_odds(self._model.calibration, proposal, features)),
+                "completes_balance" in features,
             )
-            for proposal, features in describe_proposals(source, encoded, proposals)
+            for proposal, features in describe_proposals(self._proposer, source, encoded, proposals)
         ]
         ranking.sort(key=lambda entry: -entry.probability)
         best_by_result = {get_result_key(source, entry.proposal): entry for entry in reversed(ranking)}
@@ -119,6 +127,10 @@ class EditRanker:
                 )
                 entry.alternatives = [other for other, removed in zip(nearby, is_removed) if removed]
                 pending = [other for other in pending if other not in entry.alternatives]
+            # Edits that each balance the file are alternatives at any distance.
+            rivals = [other for other in pending if entry.completes_balance and other.completes_balance]
+            entry.alternatives += rivals
+            pending = [other for other in pending if other not in rivals]
             grouped.append(entry)
         return grouped + improbable
 
@@ -128,16 +140,13 @@ class EditRanker:
         ids, offset = encoded.ids[window.start : window.stop], applied.lexeme_index - window.start
         inserted = [encoded.get_id(applied.lexeme)] if applied.lexeme else []
         ids[offset : offset + applied.removed_count] = inserted
-        # An insertion is predicted at the token before it.
-        positions = (
-            np.array([o.proposal.lexeme_index - (o.proposal.kind == "insert") for o in others]) - window.start
-        )
-        is_same_token = np.array([o.proposal.lexeme_index == applied.lexeme_index for o in others])
-        positions += (positions >= offset) * (len(inserted) - applied.removed_count)
-        log_odds = self._proposer.compute_log_odds(np.array(ids), np.clip(positions, 0, len(ids) - 1))
+        moved = []
+        for proposal in (other.proposal for other in others):
+            index = proposal.lexeme_index - window.start
+            shift = (len(inserted) - applied.removed_count) * (index > offset)
+            moved.append(proposal._replace(lexeme_index=index + shift))
         return [
-            is_same
-            or row[KINDS.index(other.proposal.kind)]
-            < min(other.proposal.log_odds, 2) - _MIN_ALTERNATIVE_DECREASE
-            for other, row, is_same in zip(others, log_odds, is_same_token)
+            other.proposal.lexeme_index == applied.lexeme_index
+            or log_odds < min(other.proposal.log_odds, 2) - _MIN_ALTERNATIVE_DECREASE
+            for other, log_odds in zip(others, self._proposer.compute_log_odds(ids, moved))
         ]

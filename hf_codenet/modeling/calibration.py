@@ -15,9 +15,10 @@ _DEFAULT_CHECK_WEIGHTS = {
     **{f"{kind}:log_odds": 0.6 for kind in ("replace", "insert", "delete")},
     **{f"{kind}:bias": -1.0 for kind in ("replace", "insert", "delete")},
     **{f"{kind}:found_similarity": -1.0 for kind in ("replace", "insert", "delete")},
-    **{f"{kind}:has_no_main": -1.0 for kind in ("replace", "insert", "delete")},
-    "is_rare_token": -3.0,
-    "is_type_name": -3.0,
+    **{f"{kind}:has_no_main": -1.0 for kind in ("insert", "delete")},
+    "replace:has_no_main": -3.0,
+    "is_only_use_of_near_spelling": 2.0,
+    "balances_file": 2.0,
     "misindented_lines": -1.0,
 }
 

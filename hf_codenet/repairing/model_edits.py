@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hf_codenet.checking.balancing import add_balancing_edits
 from hf_codenet.checking.brackets import BracketAnalysis
 from hf_codenet.checking.choices import sum_equivalent_proposals, to_log_odds, to_probability, weigh_spellings
 from hf_codenet.checking.features import FeatureExtractor
@@ -30,17 +31,19 @@ class ModelEdits:
         encoded = self._model.vocabulary.encode_text(source.lexemes)
         (proposals,) = self._proposer.propose_edits([encoded], limits, is_selected)
         groups = [group for proposal in proposals for group in _iter_choice_groups(source, proposal)]
+        brackets, costs = BracketAnalysis(source), {}
+        groups = add_balancing_edits(
+            sum_equivalent_proposals(source, groups), self._proposer, source, encoded, brackets
+        )
         if not groups:
             return {}
-        groups = sum_equivalent_proposals(source, groups)
-        brackets, costs = BracketAnalysis(source), {}
         for group, features in zip(
             groups, FeatureExtractor(source, encoded, brackets).extract_features(groups)
         ):
             cost = -math.log(to_probability(compute_log_odds(self._model.calibration, group, features)))
             for choice in group.choices:
                 is_unbalanced = brackets.compute_file_gain(group._replace(choices=(choice,))) < 0
-                choice_cost = -math.log(choice.probability) * (group.kind == "replace")
+                choice_cost = -math.log(choice.probability) if group.kind == "replace" else 0
                 change = Change(group.lexeme_index, group.removed_count, choice.lexeme or "")
                 costs[change] = cost + choice_cost + _UNBALANCED_COST * is_unbalanced
         return costs
