@@ -10,7 +10,7 @@ import pytest
 from hf_codenet import UserError, load_model, repair
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.repairing.cases import load_cases
-from hf_codenet.repairing.plausibility import PlausibilityFilter
+from hf_codenet.repairing.plausibility import PlausibilityFilter, discards_computation
 from hf_codenet.repairing.versions import Candidate, Change, Version
 from hf_codenet.tokenization.lexer import LineIndex, lex_lexemes
 from tests.helpers import BUGGY_SOURCE, CORRECT_SOURCE, Page, run_git, snapshot_directory, write_files
@@ -64,6 +64,36 @@ def test_compile_errors_get_authors_fix(compiler, model):
     assert [file.repaired_code and file.repaired_code.rstrip() for file in files] == [
         CORRECT_SOURCE.rstrip()
     ] * 7
+
+
+@pytest.mark.parametrize(
+    ("body", "expected_edits"),
+    [
+        ('char s[]; scanf("%s", s); puts(s);', [("", "1000")]),
+        ('char c = getchar(); if (c == y) puts("yes");', [("y", "'y'")]),
+        ("int a = getchar(); if (a) a++; a *= 2; else a--; putchar(a);", [("", "{"), ("", "}")]),
+        ("struct { int x; } p; p->x = getchar(); putchar(p.x);", [("->", ".")]),
+        ("\n#define N 10;\nint a[N]; a[0] = getchar(); putchar(a[0]);", [(";", "")]),
+    ],
+)
+def test_beginner_mistake_gets_teachers_fix(body, expected_edits, model):
+    (file,) = repair(texts=f"#include <stdio.h>\nint main(void) {{ {body} }}\n", model=model).files
+    assert [(edit.found, edit.expected.strip()) for edit in file.edits] == expected_edits
+
+
+@pytest.mark.parametrize(
+    ("before", "found", "after", "is_discarding"),
+    [
+        ("a = (k + i) ", "", "(k + i) + t;", True),
+        ("{ printf ", "", '"x";', True),
+        ("{ ", "break", " }", True),
+        ("{ a = 1 ", "", "f(a);", False),
+        ("for (i = 0; i < n ", ",", " i++) f();", False),
+    ],
+)
+def test_semicolon_that_discards_computation_is_recognized(before, found, after, is_discarding):
+    change = Change(len(lex_lexemes(before)), int(bool(found)), ";")
+    assert discards_computation(LexedSource(before + found + after), change) == is_discarding
 
 
 def test_undeclared_name_and_missing_header_are_added_under_werror(model):

@@ -9,6 +9,7 @@ from hf_codenet.checking.edits import is_operand_end
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.repairing.compiler import Compilation, Diagnostic, FixIt, decode_text, encode_text
 from hf_codenet.repairing.declaration_rules import iter_declaration_candidates
+from hf_codenet.repairing.diagnostic_rules import iter_diagnostic_candidates
 from hf_codenet.repairing.literal_rules import iter_literal_candidates
 from hf_codenet.repairing.syntax import (
     build_line_insertion,
@@ -43,6 +44,7 @@ def iter_rule_candidates(
         indentation = source.get_indentation(max(indices[-1] - 1, 0))
         yield Candidate(2.0, [build_line_insertion(source, indices[-1], "return 0;", indentation)])
     yield from iter_declaration_candidates(source, compilation, error)
+    yield from iter_diagnostic_candidates(source, error)
     yield from iter_literal_candidates(source, error.line)
     if match := _EXTRA_ARGUMENT.search(error.message):
         yield from _iter_argument_removals(source, match[1], indices)

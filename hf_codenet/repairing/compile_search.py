@@ -17,6 +17,7 @@ from hf_codenet.repairing.declaration_rules import find_undeclared_name
 from hf_codenet.repairing.frontier import Frontier
 from hf_codenet.repairing.judge import Judge
 from hf_codenet.repairing.model_edits import ModelEdits
+from hf_codenet.repairing.plausibility import discards_computation
 from hf_codenet.repairing.syntax import is_name
 from hf_codenet.repairing.versions import Candidate, Change, Version
 
@@ -27,6 +28,7 @@ _MAX_EDITS_PER_ERROR = 3
 # What the distance from the error adds to the cost of the model's edits.
 _PREVIOUS_LINE_COST, _DECLARATION_COST, _EARLIER_LINE_COST, _LATER_LINE_COST = 1.0, 1.5, 3.5, 7.0
 _IRRELEVANT_COST = 3.0
+_DISCARDING_COST = 8.0
 _MAX_COST_SHIFT = 3.0
 _FOLLOW_UP_COST = 1.5
 _CONTEXT_RADIUS = 200  # in lexemes
@@ -155,6 +157,7 @@ def _compute_relevance_cost(source: LexedSource, error: Diagnostic, change: Chan
         following == "(" and is_name(found) and found != name and not is_near_spelling(found, text)
     )
     cost = _IRRELEVANT_COST * (is_other_call or (found.startswith('"') and len(found) > 4))
+    cost += _DISCARDING_COST * discards_computation(source, change)
     if line_indices.start <= index < line_indices.stop + (not found):
         is_relevant = not name or name in (found, following, source.get_lexeme(index - 1))
         return cost + _IRRELEVANT_COST * (not is_relevant)

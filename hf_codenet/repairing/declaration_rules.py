@@ -17,6 +17,7 @@ from hf_codenet.repairing.syntax import (
 )
 from hf_codenet.repairing.versions import Candidate, Change
 
+DEFAULT_ARRAY_SIZE = "1000"
 _HEADER_NAMES = {
     "stdio": "EOF FILE fgets fopen fprintf getchar printf putchar puts scanf sprintf stderr stdin stdout",
     "stdlib": "EXIT_FAILURE EXIT_SUCCESS NULL abs atoi calloc exit free malloc qsort rand realloc size_t",
@@ -87,7 +88,7 @@ def _iter_declarations(source: LexedSource, name: str, line_indices: range, log:
     if not uses or source.get_lexeme(uses[0] + 1) == "(":
         return
     index, type_name = uses[0], _infer_type(source, name)
-    declarator = f"{name}[1000]" if source.get_lexeme(index + 1) == "[" else name
+    declarator = f"{name}[{DEFAULT_ARRAY_SIZE}]" if source.get_lexeme(index + 1) == "[" else name
     # A name that is used once, or never assigned, is more probably another name, misspelt.
     is_written = any(
         lexeme == name and (source.get_lexeme(i + 1) == "=" or source.get_lexeme(i - 1) == "&")

@@ -1,7 +1,8 @@
-"""Refuse the edits that can pass a few tests but that no teacher would accept."""
+"""Recognize the edits that can compile or pass a few tests but that no teacher would accept."""
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise, takewhile
 
 from hf_codenet.checking.edits import is_operand_end
 from hf_codenet.checking.lexed_source import LexedSource
@@ -10,6 +11,7 @@ from hf_codenet.repairing.judge import MAX_COMPARED_LENGTH
 from hf_codenet.repairing.syntax import CONVERSION, TYPE_KEYWORDS, is_name
 from hf_codenet.repairing.versions import Candidate, Change
 from hf_codenet.tokenization.lexer import classify_lexeme
+from hf_codenet.tokenization.rules import C_KEYWORDS
 
 _SELF_CANCELLING_OPERATORS = frozenset(
     {"=", "==", "!=", "<", "<=", ">", ">=", "-", "/", "%", "&&", "||", "-=", "/="}
@@ -17,6 +19,8 @@ _SELF_CANCELLING_OPERATORS = frozenset(
 _STATEMENT_BOUNDARIES = frozenset({";", "{", "}", "else"})
 _ASSIGNMENTS = frozenset({"=", "+=", "-=", "*=", "/=", "%=", "++", "--"})
 _BRACKETS = frozenset("()[]{}")
+_JUMPS = frozenset({"break", "continue", "return"})
+_MAX_STATEMENT_LENGTH = 100  # in lexemes
 
 
 class PlausibilityFilter:
@@ -76,6 +80,39 @@ class PlausibilityFilter:
             return True
         is_near = found.isdecimal() and number.isdecimal() and abs(int(found[:12]) - int(number)) <= 1
         return number in self._expected_numbers - {"0", "1", "2"} and not is_near
+
+
+def discards_computation(source: LexedSource, change: Change) -> bool:
+    """Return whether `change` compiles by removing a jump, or by splitting off a statement without effect."""
+    index, removed_count, text = change
+    if removed_count and source.lexemes[index] in _JUMPS and text not in _JUMPS:
+        return True
+    if text != ";" or source.is_line_start(min(index + removed_count, len(source) - 1)):
+        return False
+    if source.find_opening_bracket(index, "(") is not None:  # the header of a `for`
+        return False
+    before = takewhile(
+        _is_in_statement, reversed(source.lexemes[max(index - _MAX_STATEMENT_LENGTH, 0) : index])
+    )
+    after = takewhile(_is_in_statement, source.lexemes[index + removed_count :][:_MAX_STATEMENT_LENGTH])
+    return _lacks_effect(list(before)[::-1]) or _lacks_effect(list(after))
+
+
+def _is_in_statement(lexeme: str) -> bool:
+    return lexeme not in _STATEMENT_BOUNDARIES
+
+
+def _lacks_effect(statement: list[str]) -> bool:
+    has_call_or_declaration = any(
+        is_name(lexeme) and (following == "(" or is_name(following))
+        for lexeme, following in pairwise(statement)
+    )
+    has_keyword = not C_KEYWORDS.isdisjoint(statement)
+    return (
+        bool(statement)
+        and _ASSIGNMENTS.isdisjoint(statement)
+        and not (has_call_or_declaration or has_keyword)
+    )
 
 
 def _is_in_condition(source: LexedSource, index: int) -> bool:
