@@ -6,6 +6,7 @@ The printed figures are cross-validated on validation data.
 import argparse
 import gzip
 import json
+import random
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -31,8 +32,14 @@ MIN_FEATURE_COUNT = 20
 INVERSE_PENALTY = 1.0
 CORRECT_PROGRAM_WEIGHT = 0.5
 LIBRARY_THRESHOLD = 0.1  # the lowest that a project would use
-MAX_FLAGGED_FRACTION = 0.085  # of fixed programs; this leaves a margin below 10% for other problems
+MAX_FLAGGED_FRACTION = 0.09  # of fixed programs; this leaves a margin below 10% for other problems
 MAX_LIBRARY_RATE = 0.2  # reports per 1,000 lines
+# The real data has no missing or extra token that compiles, so the two commonest are synthetic.
+SYNTHETIC_MISTAKES = [
+    (r"(\bscanf *\(\"[^\"]*\" *, *)&", r"\1"),
+    (r"(?m)^(\s*(?:for|while|if) *\(.*\))( *\{?)$", r"\1;\2"),
+]
+SYNTHETIC_PROGRAM_COUNT = 150  # for each mistake
 THRESHOLDS = np.arange(10, 95) / 100
 
 
@@ -40,7 +47,7 @@ THRESHOLDS = np.arange(10, 95) / 100
 class Program:
     code: str
     fixed_code: str | None  # `None` if it is correct
-    role: str  # "training bug", "bug", "fixed", "compile error" or "library"
+    role: str  # "training bug", "bug", "fixed", "compile error", "synthetic" or "library"
     group: str  # the programs of a group are in one fold
     proposals: list = field(default_factory=list)
 
@@ -70,6 +77,17 @@ def iter_programs(bugs_path, compile_errors_path, library_directory):
             yield Program(row["code"], row["fixed_code"], "compile error", str(index))
     for path in sorted(library_directory.rglob("*.[ch]")):
         yield Program(path.read_text(), None, "library", str(path))
+
+
+def iter_synthetic_programs(programs):
+    correct_programs = [program for program in programs if program.role == "fixed"]
+    rng = random.Random(0)
+    for pattern, replacement in SYNTHETIC_MISTAKES:
+        suitable = [program for program in correct_programs if re.search(pattern, program.code)]
+        for program in rng.sample(suitable, min(SYNTHETIC_PROGRAM_COUNT, len(suitable))):
+            match = rng.choice(list(re.finditer(pattern, program.code)))
+            code = replace_spans(program.code, [(*match.span(), match.expand(replacement))])
+            yield Program(code, program.code, "synthetic", program.group)
 
 
 def propose_edits(model, programs):
@@ -164,6 +182,7 @@ def main():
     arguments = parser.parse_args()
     model = hf_codenet.load_model(arguments.model)
     programs = list(iter_programs(arguments.bugs, arguments.compile_errors, arguments.library))
+    programs += list(iter_synthetic_programs(programs))
     propose_edits(model, programs)
     rows, examples = collect_examples(model, programs)
     check_weights, probabilities = fit_weights(programs, rows, examples)

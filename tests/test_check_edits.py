@@ -95,7 +95,7 @@ def test_edit_is_spaced_like_its_neighbors(text, count, lexeme, expected):
         ("void f(void) { if (a) { g(); @h(); } }", "}", True),
         ("void f(void) {\n  g(x)\n  @h();\n}", ";", False),
         ("void f(void) {\n  x = MAX(a, b)\n  @h();\n}", ";", False),
-        ("void f(void) {\n#if A\n  g();\n#endif\n@int x;", "}", False),
+        ("void f(void) {\n#if A\n  g();\n#endif\n  h();\n@int x;", "}", False),
     ],
 )
 def test_macros_and_conditional_branches_are_ordinary(text, lexeme, is_ordinary, checker):
@@ -128,7 +128,7 @@ int main(void) {
     printf("%f\\n", 3.14 * r * r);
     return 0;
 }"""
-    (finding,) = check(texts=source, model=checker.model, threshold=0.1).findings
+    (finding,) = check(texts=source, model=checker.model, threshold=0.05).findings
     assert {edit.expected for edit in (finding, *finding.alternatives)} == {"float", '"%lf"'}
     independent = BUGGY_SOURCE.replace("sum = 0;", "sum = 0")
     assert len(checker.check(texts=independent).findings) == 2

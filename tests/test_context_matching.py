@@ -4,6 +4,7 @@ from datasets import Dataset
 
 from hf_codenet import UserError, evaluate, fill, load_model, tokenize
 from hf_codenet.modeling.context_matching import apply_context_matching, find_context_matches
+from hf_codenet.tokenization.schemes import LEXEME_TOKENIZATION
 from hf_codenet.tokenization.sequences import TokenSequences
 from hf_codenet.tokenization.slots import NO_LEXEME
 
@@ -59,7 +60,7 @@ def test_short_file_keeps_model_distribution_beside_long_one(model):
     )
     positions = np.array([8, 60])
     (batch,) = model.predict_positions(
-        *files.center_windows(positions, model.max_length), tokenization="lexeme"
+        *files.center_windows(positions, model.max_length), tokenization=LEXEME_TOKENIZATION
     )
     mixture = apply_context_matching(batch, files, positions, model)
     differences = np.exp(mixture.log_probabilities[:, : len(model.vocabulary)]) - np.exp(

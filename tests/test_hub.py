@@ -65,7 +65,8 @@ def test_push_uploads_nothing_private(tokenization, hub, run_cli, tmp_path):
     )
     write_files(directory, {".env": "zebra", "notes.json": "zebra"})
     assert run_cli("train", "--output-dir", directory, "--resume", "--push-to-hub", "me/own").status == 0
-    assert hub.commits == [FILE_NAMES]
+    calibration_names = ["calibration.json"] if tokenization == "lexeme" else []
+    assert list(map(sorted, hub.commits)) == [sorted(FILE_NAMES + calibration_names)]
     for data in hub.repos["me/own"]["files"].values():
         assert not any(text.encode() in data for text in ("zebra", str(tmp_path), os.environ["HF_TOKEN"]))
 

@@ -97,9 +97,12 @@ def test_semicolon_that_discards_computation_is_recognized(before, found, after,
 
 
 def test_undeclared_name_and_missing_header_are_added_under_werror(model):
-    source = break_source(("#include <stdio.h>\n", ""), ("i, n,", "n, unused,"))
+    source = break_source(("#include <stdio.h>\n\n", ""), ("i, n,", "n, unused,"))
     (file,) = repair(texts=source, model=model, compiler="gcc -Wall -Werror -std=c89 -pedantic").files
-    assert file.repaired_code == break_source(("i, n, sum = 0", "n, sum = 0, i"))
+    expected = break_source(
+        ("<stdio.h>\n\n", "<stdio.h>\n"), ("[100];\n    int i, n,", "[100], i;\n    int n,")
+    )
+    assert file.repaired_code == expected
 
 
 def test_file_that_passes_or_is_one_of_several_is_left_alone(model, tmp_path):

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -97,7 +98,9 @@ def test_no_program_outlives_command(signal_number, tmp_path):
     )
     write_files(tmp_path, {"a.c": source, "t/1.in": "", "t/1.out": "ok"})
     command = [sys.executable, "-m", "hf_codenet", "repair", "a.c", "--tests", "t", "--test-timeout", "20"]
-    with subprocess.Popen(command, cwd=tmp_path) as process:
+    # A shell's background job inherits an ignored SIGINT.
+    restore_interrupt = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, cwd=tmp_path, preexec_fn=restore_interrupt) as process:
         wait_until(lambda: len(list_processes(name)) == 2)
         process.send_signal(signal_number)
     wait_until(lambda: not list_processes(name), 10)

@@ -12,6 +12,7 @@ from hf_codenet import UserError, build_tokenizer, encode_lexemes
 from hf_codenet.corpus.encoding import count_tokens, encode_rows
 from hf_codenet.tokenization.lexer import lex_class_tokens, scan_masked_text
 from hf_codenet.tokenization.rules import CLASS_TOKENS
+from hf_codenet.tokenization.schemes import CLASS_TOKENIZATION
 from hf_codenet.tokenization.sequences import TokenSequences
 from hf_codenet.tokenization.slots import SLOT_GROUPS, assign_slots
 from hf_codenet.tokenization.tokenizer import extract_vocabulary, load_vocabulary, save_tokenizer
@@ -38,7 +39,8 @@ def test_vocabulary_ids_are_dense_and_by_descending_frequency():
     table = pa.table({"text": ["b a [mask] c", "c [PAD] c b a odd"]})
     vocabulary = Vocabulary.from_counts(count_tokens(table), 1024)
     assert vocabulary.tokens == ("[PAD]", "[UNK]", "c", "a", "b", "odd", "[mask]")
-    assert encode_rows(table, vocabulary).pad_to_array(0).tolist() == [[4, 3, 1, 2, 0, 0], [2, 1, 2, 4, 3, 5]]
+    rows = encode_rows(table, vocabulary, CLASS_TOKENIZATION)
+    assert rows.pad_to_array(0).tolist() == [[4, 3, 1, 2, 0, 0], [2, 1, 2, 4, 3, 5]]
     assert Vocabulary.from_counts(count_tokens(table), 5).tokens == ("[PAD]", "[UNK]", "c", "a", "[mask]")
 
 

@@ -9,6 +9,7 @@ from hf_codenet.checking.proposals import Choice, Proposal
 
 _NEAR_SPELLING_FACTOR = 30.0  # the model does not read spellings
 _MIN_INSERTION_PROBABILITY = 0.1
+_MIN_STRING_DISCARD_PROBABILITY = 0.25
 _MIN_NEAR_SPELLING_LENGTH = 3  # any two shorter names are near each other
 
 
@@ -23,9 +24,19 @@ def select_choices(source: LexedSource, proposals: Iterable[Proposal]) -> list[P
                 for choice in proposal.choices
                 if choice.lexeme and choice.probability >= _MIN_INSERTION_PROBABILITY
             ]
-        elif (best := weigh_spellings(source, proposal)[0]).lexeme is not None:
+        elif _is_usable_choice(source, proposal, best := weigh_spellings(source, proposal)[0]):
             selected.append(proposal._replace(choices=(best,)))
     return sum_equivalent_proposals(source, selected)
+
+
+def _is_usable_choice(source: LexedSource, proposal: Proposal, choice: Choice) -> bool:
+    """Where the model fails to copy a rare string, it spreads that probability over unrelated tokens."""
+    if choice.lexeme is None:
+        return False
+    discards_string = source.lexemes[proposal.lexeme_index].startswith('"') and not choice.lexeme.startswith(
+        '"'
+    )
+    return not discards_string or choice.probability >= _MIN_STRING_DISCARD_PROBABILITY
 
 
 def weigh_spellings(source: LexedSource, proposal: Proposal) -> list[Choice]:

@@ -43,6 +43,7 @@ class FeatureExtractor:
         ):
             by_kind = self._describe_odds(proposal) | self._describe_tokens(proposal) | contexts[0]
             shared = self._describe_layout(proposal) | self._describe_names(proposal) | contexts[1]
+            shared |= self._describe_beginner_mistakes(proposal)
             features = {f"{proposal.kind}:{name}": value for name, value in by_kind.items()} | shared
             rows.append({name: float(value) for name, value in features.items() if value})
         return rows
@@ -100,6 +101,20 @@ class FeatureExtractor:
             lexeme = proposal.lexeme if proposal.kind == "insert" else source.lexemes[index]
             features[f"{proposal.kind}:{_generalize(lexeme)}:precedes_indented_line"] = is_indented
         return features
+
+    def _describe_beginner_mistakes(self, proposal: Proposal) -> Features:
+        """`scanf("%d", n)` and `for (...);` before a body, which both compile."""
+        source, index = self._source, proposal.lexeme_index
+        previous = source.get_lexeme(index - 1)
+        if proposal.kind == "insert" and (previous, proposal.lexeme) == (",", "&"):
+            opening = source.find_opening_bracket(index, "(") or 0
+            return {"is_scanf_address": source.get_lexeme(opening - 1).endswith("scanf")}
+        if proposal.kind == "delete" and (previous, source.lexemes[index]) == (")", ";"):
+            keyword_index = (source.find_opening_bracket(index - 1, "(") or 0) - 1
+            if source.get_lexeme(keyword_index) in ("for", "while", "if") and index + 1 < len(source):
+                widths = source.get_indentation_width(keyword_index), source.get_indentation_width(index + 1)
+                return {"detaches_body": source.lexemes[index + 1] == "{" or widths[0] < widths[1]}
+        return {}
 
     def _describe_names(self, proposal: Proposal) -> Features:
         if proposal.kind == "insert":
