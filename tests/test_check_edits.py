@@ -120,16 +120,26 @@ def test_library_idiom_is_not_reported(source, checker):
     assert checker.check(texts=source).findings == []
 
 
-def test_finding_that_likelier_fix_removes_is_its_alternative(checker):
-    source = """#include <stdio.h>
-int main(void) {
-    double r;
-    scanf("%f", &r);
-    printf("%f\\n", 3.14 * r * r);
+def build_area_program(type_name, input_format, output_format):
+    return f"""#include <stdio.h>
+int main(void) {{
+    {type_name} r;
+    scanf("{input_format}", &r);
+    printf("{output_format}\\n", 3.14 * r * r);
     return 0;
-}"""
-    (finding,) = check(texts=source, model=checker.model, threshold=0.05).findings
-    assert {edit.expected for edit in (finding, *finding.alternatives)} == {"float", '"%lf"'}
+}}"""
+
+
+@pytest.mark.parametrize(("type_name", "input_format"), [("float", "%f"), ("double", "%lf")])
+def test_rare_format_is_not_reported(type_name, input_format, checker):
+    assert checker.check(texts=build_area_program(type_name, input_format, "%f")).findings == []
+
+
+def test_finding_that_likelier_fix_removes_is_its_alternative(checker):
+    (finding,) = check(
+        texts=build_area_program("float", "%lf", "%.2f"), model=checker.model, threshold=0.1
+    ).findings
+    assert {edit.expected for edit in (finding, *finding.alternatives)} == {"double", '"%f"'}
     independent = BUGGY_SOURCE.replace("sum = 0;", "sum = 0")
     assert len(checker.check(texts=independent).findings) == 2
 

@@ -9,7 +9,7 @@ from hf_codenet.checking.proposals import Choice, Proposal
 
 _NEAR_SPELLING_FACTOR = 30.0  # the model does not read spellings
 _MIN_INSERTION_PROBABILITY = 0.1
-_MIN_STRING_DISCARD_PROBABILITY = 0.25
+_MIN_STRING_CHOICE_PROBABILITY = 0.25
 _MIN_NEAR_SPELLING_LENGTH = 3  # any two shorter names are near each other
 
 
@@ -31,12 +31,10 @@ def select_choices(source: LexedSource, proposals: Iterable[Proposal]) -> list[P
 
 def _is_usable_choice(source: LexedSource, proposal: Proposal, choice: Choice) -> bool:
     """Where the model fails to copy a rare string, it spreads that probability over unrelated tokens."""
-    if choice.lexeme is None:
-        return False
-    discards_string = source.lexemes[proposal.lexeme_index].startswith('"') and not choice.lexeme.startswith(
-        '"'
+    is_string = source.lexemes[proposal.lexeme_index].startswith('"')
+    return choice.lexeme is not None and (
+        not is_string or choice.probability >= _MIN_STRING_CHOICE_PROBABILITY
     )
-    return not discards_string or choice.probability >= _MIN_STRING_DISCARD_PROBABILITY
 
 
 def weigh_spellings(source: LexedSource, proposal: Proposal) -> list[Choice]:
