@@ -124,6 +124,7 @@ def test_file_that_passes_or_is_one_of_several_is_left_alone(model, tmp_path):
         [("i < n; i++)\n        sum", "i > n; i++)\n        sum")],
         [('"%d\\n", sum', '"Sum: %d.\\n", sum')],
         [('scanf("%d", &n)', 'scanf("%d", n)')],
+        [('scanf("%d", &n)', 'scanf("%d", n)'), ("i++)\n        sum", "i++);\n        sum")],
         [
             ('    scanf("%d", &n)', '    printf("How many? ");\n    scanf("%d", &n)'),
             ("sum +=", "sum -="),

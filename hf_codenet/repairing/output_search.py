@@ -17,6 +17,7 @@ from hf_codenet.repairing.versions import Candidate, Version
 _LIMITS = ProposalLimits(max_count=400, gaps_per_window=6, choice_count=10)
 _MAX_CANDIDATE_COST = 12.0  # less probable edits pass by chance more often than they are right
 _MIN_LOGIC_COST = 1.0  # messages are tried first, which often saves running the model
+_MAX_CRASH_FIX_COST = 1.0  # an improbable edit usually ends a crash by skipping the code
 _MAX_LOGIC_EDITS = 3
 _MAX_DEPTH = 6
 _BATCH_SIZES = (1, 4, 16, 32)
@@ -116,6 +117,9 @@ def _is_progress(verdict: Verdict, parent: Verdict, candidate: Candidate) -> boo
     """No test that passed may fail. Any change moves a computed value, so that must come clearly closer."""
     if not set(verdict.failed_indices) <= set(parent.failed_indices):
         return False
+    has_ended_crashes = None in parent.outputs and None not in verdict.outputs
+    if has_ended_crashes and candidate.cost <= _MAX_CRASH_FIX_COST:
+        return True
     max_fraction = 1 if candidate.is_message else 0.7
     return verdict.passed_count > parent.passed_count or sum(verdict.distances) < max_fraction * sum(
         parent.distances
