@@ -72,6 +72,8 @@ def test_compile_errors_get_authors_fix(compiler, model):
         ('char s[]; scanf("%s", s); puts(s);', [("", "1000")]),
         ('char c = getchar(); if (c == y) puts("yes");', [("y", "'y'")]),
         ("int a = getchar(); if (a) a++; a *= 2; else a--; putchar(a);", [("", "{"), ("", "}")]),
+        ('puts("a"); return0;', [("return0", "return 0")]),
+        ("int n = getchar(); while (n ! 0) n--;", [("!", "!=")]),
         ("struct { int x; } p; p->x = getchar(); putchar(p.x);", [("->", ".")]),
         ("\n#define N 10;\nint a[N]; a[0] = getchar(); putchar(a[0]);", [(";", "")]),
     ],

@@ -97,6 +97,10 @@ def _iter_token_fixes(
     lexeme, following = source.lexemes[index], source.get_lexeme(index + 1)
     if operator := _SPLIT_OPERATORS.get(lexeme + following):
         yield Candidate(0.7, [Change(index, 2, operator)])
+    if joined := re.fullmatch(r"(return|case)(\d+)", lexeme):
+        yield Candidate(-1.0, [Change(index, 1, " ".join(joined.groups()))])
+    if lexeme == "!" and is_name(source.get_lexeme(index - 1)):
+        yield Candidate(-1.0, [Change(index, 1, "!=")])
     if lexeme == "''":
         yield Candidate(0.7, [Change(index, 1, "' '")])
     if (product := re.fullmatch(r"([\d.]+)([a-zA-Z]\w*)", lexeme)) and not re.fullmatch(
