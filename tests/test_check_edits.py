@@ -144,6 +144,15 @@ def test_finding_that_likelier_fix_removes_is_its_alternative(checker):
     assert len(checker.check(texts=independent).findings) == 2
 
 
+@pytest.mark.parametrize("threshold", [0.3, 0.6, 0.99])
+@pytest.mark.parametrize("is_bug_first", [True, False])
+def test_files_without_candidates_share_batch_with_bug(threshold, is_bug_first, checker):
+    clean = CORRECT_SOURCE.replace("values", "my_values").replace("100", "MY_SIZE")
+    texts = [BUGGY_SOURCE, clean, clean + "\n", clean + "\n\n"][:: 1 if is_bug_first else -1]
+    findings = check(texts=texts, model=checker.model, threshold=threshold).findings
+    assert [finding.line for finding in findings] == [11] * (threshold < 0.9)
+
+
 def test_real_bugs_rank_first(reference_data_directory, checker):
     with gzip.open(reference_data_directory / "one-token-bugs.jsonl.gz", "rt") as lines:
         bugs = [b for b in map(json.loads, lines) if b["split"] == "test" and not b["is_text_literal"]][::8]

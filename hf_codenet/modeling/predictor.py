@@ -63,9 +63,7 @@ class PredictionBatch:
             return token_ids
         slot_ids = self.vocabulary.slot_token_ids
         slot_indices = np.clip(token_ids - slot_ids[0], 0, len(slot_ids) - 1)
-        extended_ids = self.slots.to_table(self.row_indices.max() + 1)[
-            self.row_indices[:, None], slot_indices
-        ]
+        extended_ids = np.take_along_axis(self.slots.get_slot_contents(self.row_indices), slot_indices, 1)
         return np.where(slot_ids[slot_indices] == token_ids, extended_ids, token_ids)
 
     def get_log_probabilities(self, token_ids: np.ndarray) -> np.ndarray:

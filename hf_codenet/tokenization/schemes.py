@@ -140,7 +140,7 @@ class LexemeTokenization(Tokenization):
         self, vocabulary: Vocabulary, logits: np.ndarray, slots: SlotAssignment | None, rows: np.ndarray
     ) -> np.ndarray:
         assert slots is not None
-        is_empty_slot = slots.to_table(rows.max(initial=0) + 1)[rows] == NO_LEXEME
+        is_empty_slot = slots.get_slot_contents(rows) == NO_LEXEME
         first_slot_id = vocabulary.slot_token_ids[0]
         logits[:, first_slot_id : first_slot_id + is_empty_slot.shape[1]][is_empty_slot] = -np.inf
         logits[:, vocabulary.token_to_id["operator"]] = -np.inf  # every operator has its own token

@@ -76,11 +76,13 @@ class SlotAssignment:
         indices = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
         return np.where(self.keys[indices] == keys, self.slot_indices[indices], -1)
 
-    def to_table(self, row_count: int) -> np.ndarray:
-        """Return the extended id in each slot, or `NO_LEXEME`, with shape (row_count, slot_count)."""
+    def get_slot_contents(self, row_indices: np.ndarray) -> np.ndarray:
+        """Return the extended id, or `NO_LEXEME`, in each slot of each of these rows."""
+        key_rows = self.keys >> 32
+        row_count = max(key_rows.max(initial=0), row_indices.max(initial=0)) + 1
         table = np.full((row_count, len(SLOT_TOKENS)), NO_LEXEME, np.int32)
-        table[self.keys >> 32, self.slot_indices] = self.keys & 0xFFFFFFFF
-        return table
+        table[key_rows, self.slot_indices] = self.keys & 0xFFFFFFFF
+        return table[row_indices]
 
 
 def assign_slots(input_ids: np.ndarray, rng: np.random.Generator | None = None) -> SlotAssignment:
