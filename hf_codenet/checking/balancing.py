@@ -25,9 +25,7 @@ def add_balancing_edits(
     """An added edit has the model's log-odds for its position, and a choice of probability 0."""
     if not brackets.has_imbalance:
         return proposed
-    proposals = [
-        *_iter_brace_edits(source, brackets),
-    ]
+    proposals = list(_iter_brace_edits(source, brackets))
     for opening in filter(brackets.get_surplus, "(["):
         proposals += _iter_statement_edits(source, opening)
     proposals = [proposal for proposal in proposals if brackets.compute_file_gain(proposal) > 0]

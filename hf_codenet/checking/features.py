@@ -83,18 +83,18 @@ class FeatureExtractor:
 
     def _describe_layout(self, proposal: Proposal) -> Features:
         source, index = self._source, proposal.lexeme_index
+        file_gain = self._brackets.compute_file_gain(proposal)
         line_gain = self._brackets.compute_line_gain(proposal)
         is_brace = bool(self._brackets.get_changed_brackets(proposal).keys() & {"{", "}"})
         next_index = index + proposal.removed_count
         features: Features = {
-            "balances_file": self._brackets.compute_file_gain(proposal) > 0,
+            "balances_file": file_gain > 0,
             "completes_balance": 0
-            < self._brackets.compute_file_gain(proposal)
+            < file_gain
             == sum(abs(self._brackets.get_surplus(opening)) for opening in "([{"),
             "balances_line": not is_brace and line_gain > 0,
             "unbalances_line": not is_brace and line_gain < 0,
-            "ignores_imbalance": self._brackets.has_imbalance
-            and self._brackets.compute_file_gain(proposal) <= 0,
+            "ignores_imbalance": self._brackets.has_imbalance and file_gain <= 0,
         }
         if 0 < index <= next_index < len(source) and source.is_line_start(next_index):
             is_indented = source.get_indentation_width(next_index) > source.get_indentation_width(index - 1)

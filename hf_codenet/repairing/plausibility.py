@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 
+from hf_codenet.checking.brackets import BRACKETS
 from hf_codenet.checking.edits import is_operand_end
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.repairing.cases import Case
@@ -18,7 +19,6 @@ _SELF_CANCELLING_OPERATORS = frozenset(
 )
 _STATEMENT_BOUNDARIES = frozenset({";", "{", "}", "else"})
 _ASSIGNMENTS = frozenset({"=", "+=", "-=", "*=", "/=", "%=", "++", "--"})
-_BRACKETS = frozenset("()[]{}")
 _JUMPS = frozenset({"break", "continue", "return"})
 _MAX_STATEMENT_LENGTH = 100  # in lexemes
 
@@ -37,7 +37,7 @@ class PlausibilityFilter:
         index, count, text = change
         found = source.lexemes[index] if count else ""
         previous, following = source.get_lexeme(index - 1), source.get_lexeme(index + count)
-        if source.get_directive(index) == "include" or {found, text} & _BRACKETS:
+        if source.get_directive(index) == "include" or {found, text} & BRACKETS:
             return False  # one bracket alone cannot compile
         if found.startswith('"') or text.startswith('"'):  # messages are edited from the expected output
             is_input_format = source.get_lexeme(index - 2) == "scanf" and text.count("%") == found.count("%")
