@@ -45,6 +45,16 @@ def test_beginner_mistake_gets_one_finding_that_restores_text(old, new, message,
     assert finding.message == message and replace_spans(source, [finding.splice]) == CORRECT_SOURCE
 
 
+def test_threshold_prunes_no_finding_in_files_with_and_without_main(checker):
+    programs = [CORRECT_SOURCE.replace(old, new) for old, new, _ in MISTAKES]
+    texts = [text for program in programs for text in (program, program.replace("main", "print_sum"))]
+    actual = checker.check(texts=texts).findings
+    unpruned = check(texts=texts, model=checker.model, threshold=0.01).findings
+    expected = [finding for finding in unpruned if finding.probability >= checker.threshold]
+    assert [(f.path, f.message) for f in actual] == [(f.path, f.message) for f in expected]
+    assert len(actual) > len(programs)
+
+
 def test_insertion_and_deletion_reach_every_format(run_cli, tmp_path, monkeypatch):
     files = {
         f"{index}.c": CORRECT_SOURCE.replace(old, new) for index, (old, new, _) in enumerate(MISTAKES[1:3])

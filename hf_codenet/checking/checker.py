@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from hf_codenet.checking.baseline import Baseline
 from hf_codenet.checking.findings import (
     CheckedFile,
@@ -145,8 +143,8 @@ class Checker:
         """Return the findings of each file, in source order."""
         sources = [LexedSource(source.text) for source in chunk]
         selections = [LineSelection(lexed, source.changes) for lexed, source in zip(sources, chunk)]
-        is_selected = np.concatenate([selection.select_lexemes() for selection in selections])
-        rankings = self._ranker.rank_edits(sources, self.threshold, self._top_per_file, is_selected)
+        lexeme_masks = [selection.select_lexemes() for selection in selections]
+        rankings = self._ranker.rank_edits(sources, self.threshold, self._top_per_file, lexeme_masks)
         results = []
         for (path, *_), source, selection, ranking in zip(chunk, sources, selections, rankings):
             findings = (Finding.from_ranked_proposal(path, source, entry) for entry in ranking)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.checking.proposals import Choice, Proposal
+from hf_codenet.tokenization.lexer import classify_lexeme
 
 _NEAR_SPELLING_FACTOR = 30.0  # the model does not read spellings
 _MIN_INSERTION_PROBABILITY = 0.1
@@ -31,7 +32,7 @@ def select_choices(source: LexedSource, proposals: Iterable[Proposal]) -> list[P
 
 def _is_usable_choice(source: LexedSource, proposal: Proposal, choice: Choice) -> bool:
     """Where the model fails to copy a rare string, it spreads that probability over unrelated tokens."""
-    is_string = source.lexemes[proposal.lexeme_index].startswith('"')
+    is_string = classify_lexeme(source.lexemes[proposal.lexeme_index]) == "string"
     return choice.lexeme is not None and (
         not is_string or choice.probability >= _MIN_STRING_CHOICE_PROBABILITY
     )

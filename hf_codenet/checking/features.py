@@ -50,8 +50,7 @@ class FeatureExtractor:
 
     def _describe_odds(self, proposal: Proposal) -> Features:
         log_odds = min(max(proposal.log_odds, -_MAX_LOG_ODDS), _MAX_LOG_ODDS)
-        # A file without `main`, such as a header, is a part of a long program however short it is.
-        has_main = "main" in self._source.counts
+        has_main = self._source.has_main
         length = min(max(len(self._source), _MIN_PROGRAM_LENGTH), _MAX_PROGRAM_LENGTH)
         return {
             "bias": 1,
@@ -128,7 +127,7 @@ class FeatureExtractor:
             "is_first_use": is_name and first_index == index,
             "is_last_use": is_name and source.last_indices[found] == index,
             "is_only_use": is_name and source.counts[found] == 1,
-            "is_undeclared": is_undeclared and "main" in source.counts,
+            "is_undeclared": is_undeclared and source.has_main,
             "is_near_spelling": is_near,
             "is_only_use_of_near_spelling": is_near and source.counts[found] == 1,
             "is_replacement_undeclared": classify_lexeme(expected) == "id"

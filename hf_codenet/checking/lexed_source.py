@@ -86,6 +86,11 @@ class LexedSource:
     def counts(self) -> Counter[str]:
         return Counter(self.lexemes)
 
+    @property
+    def has_main(self) -> bool:
+        """A file without `main`, such as a header, is a part of a long program however short it is."""
+        return "main" in self.counts
+
     @cached_property
     def first_indices(self) -> dict[str, int]:
         return dict(zip(reversed(self.lexemes), range(len(self) - 1, -1, -1)))

@@ -18,7 +18,8 @@ from hf_codenet.modeling.predictor import MaskedLMPredictor
 from hf_codenet.tokenization.vocabulary import EncodedText
 
 # Calibration adds at most this to the model's log-odds, so a threshold rules most tokens out beforehand.
-MAX_LOG_ODDS_INCREASE = 2.5
+_MAX_LOG_ODDS_INCREASE = 2.5
+_MAX_LOG_ODDS_INCREASE_WITHOUT_MAIN = 0.5  # the fitted weights lower the odds in such a file
 _MIN_ALTERNATIVE_PROBABILITY = 0.1
 _MIN_ALTERNATIVE_DECREASE = 2.0  # in log-odds, once the more probable edit is applied
 
@@ -31,10 +32,10 @@ class RankedProposal:
     alternatives: list["RankedProposal"] = field(default_factory=list)
 
 
-def build_limits(threshold: float, top_count: int | None) -> ProposalLimits:
+def build_limits(threshold: float, top_count: int | None, has_main: bool = True) -> ProposalLimits:
     if top_count:
         return ProposalLimits(max_count=3 * max(top_count, 11))
-    return ProposalLimits(min_log_odds=to_log_odds(threshold) - MAX_LOG_ODDS_INCREASE)
+    return ProposalLimits(min_log_odds=to_log_odds(threshold) - _get_max_increase(has_main))
 
 
 def describe_proposals(
@@ -56,7 +57,13 @@ def compute_log_odds(calibration: Calibration, proposal: Proposal, features: Fea
 
 def get_max_log_odds(proposal: Proposal, features: Features) -> float:
     """An edit that balances brackets is proposed whatever the model's odds."""
-    return math.inf if "balances_file" in features else proposal.log_odds + MAX_LOG_ODDS_INCREASE
+    if "balances_file" in features:
+        return math.inf
+    return proposal.log_odds + _get_max_increase(f"{proposal.kind}:has_no_main" not in features)
+
+
+def _get_max_increase(has_main: bool) -> float:
+    return _MAX_LOG_ODDS_INCREASE if has_main else _MAX_LOG_ODDS_INCREASE_WITHOUT_MAIN
 
 
 class EditRanker:
@@ -69,28 +76,37 @@ class EditRanker:
         sources: Sequence[LexedSource],
         threshold: float,
         top_count: int | None = None,
-        is_selected: np.ndarray | None = None,
+        selections: Sequence[np.ndarray] | None = None,
     ) -> list[list[RankedProposal]]:
         """Return each source's edits, best first: those that reach `threshold`, or at least `top_count`."""
-        rankings = []
-        for encoded, ranking in self._iter_rankings(sources, build_limits(threshold, top_count), is_selected):
+        rankings, limits = [], [build_limits(threshold, top_count, source.has_main) for source in sources]
+        for encoded, ranking in self._iter_rankings(sources, limits, selections):
             reported = [entry for entry in ranking if top_count or entry.probability >= threshold]
             rankings.append(self._group_alternatives(encoded, reported))
         return rankings
 
     def compute_top_probabilities(self, sources: Sequence[LexedSource], threshold: float) -> list[float]:
         """Return the probability of each source's best edit. One below `threshold` can be given as 0."""
-        rankings = self._iter_rankings(sources, replace(build_limits(threshold, None), max_count=16), None)
+        limits = [replace(build_limits(threshold, None, source.has_main), max_count=16) for source in sources]
+        rankings = self._iter_rankings(sources, limits, None)
         return [ranking[0].probability if ranking else 0 for _, ranking in rankings]
 
     def _iter_rankings(
-        self, sources: Sequence[LexedSource], limits: ProposalLimits, is_selected: np.ndarray | None
+        self,
+        sources: Sequence[LexedSource],
+        limits_by_source: Sequence[ProposalLimits],
+        selections: Sequence[np.ndarray] | None,
     ) -> Iterator[tuple[EncodedText, list[RankedProposal]]]:
+        """`selections` has a mask of each source's lexemes. Sources with equal limits share their batches."""
         texts = [self._model.vocabulary.encode_text(source.lexemes) for source in sources]
-        for source, encoded, proposals in zip(
-            sources, texts, self._proposer.propose_edits(texts, limits, is_selected)
-        ):
-            yield encoded, self._calibrate(source, encoded, proposals)
+        proposals: dict[int, list[Proposal]] = {}
+        for limits in set(limits_by_source):
+            indices = [index for index, candidate in enumerate(limits_by_source) if candidate == limits]
+            is_selected = np.concatenate([selections[index] for index in indices]) if selections else None
+            group = self._proposer.propose_edits([texts[index] for index in indices], limits, is_selected)
+            proposals.update(zip(indices, group))
+        for index, (source, encoded) in enumerate(zip(sources, texts)):
+            yield encoded, self._calibrate(source, encoded, proposals[index])
 
     def _calibrate(
         self, source: LexedSource, encoded: EncodedText, proposals: list[Proposal]
