@@ -30,7 +30,7 @@ def embed(
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     threads: int | None = None,
 ) -> np.ndarray:
-    """Embed C texts of any length. A long one is read in windows, and a text without tokens gives zeros.
+    """Embed C texts of any length. A long one is read in equal parts, and one without tokens gives zeros.
 
     Args:
         texts: C source texts, or one. An iterator is read a chunk at a time.

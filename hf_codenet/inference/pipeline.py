@@ -6,7 +6,7 @@ from typing import Any
 from transformers import FillMaskPipeline
 
 from hf_codenet.inference.fill_mask import Candidate, MaskPrediction, fill
-from hf_codenet.modeling.loading import load_model
+from hf_codenet.modeling.loading import load_fastest_model
 from hf_codenet.modeling.predictor import MaskedLMPredictor
 from hf_codenet.tokenization.spelling import replace_spans
 
@@ -77,7 +77,7 @@ class CodeFillMaskPipeline(FillMaskPipeline):
         """Training or moving the model between calls changes its tensors' versions or addresses."""
         state = [(parameter._version, parameter.data_ptr()) for parameter in self.model.parameters()]
         if self._cached is None or self._cached[0] != state:
-            self._cached = state, load_model(self.model, self.tokenizer)
+            self._cached = state, load_fastest_model(self.model, self.tokenizer)
         return self._cached[1]
 
 

@@ -27,7 +27,7 @@ def apply_layer(layer: BertLayer, targets: Tensor, hidden: Tensor, padding_bias:
         _split_heads(attention, attention.key(hidden)),
         _split_heads(attention, attention.value(hidden)),
     )
-    return _apply_output_and_feed_forward(
+    return apply_output_and_feed_forward(
         layer, _compute_attention(attention, query, key, value, padding_bias), targets
     )
 
@@ -55,11 +55,16 @@ def compute_target_logits(
     return model.cls(layer_function(last_layer, targets, hidden, padding_bias))
 
 
-def compute_hidden_states(model: BertForMaskedLM, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+def compute_hidden_states(
+    model: BertForMaskedLM,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    layer_function: LayerFunction = apply_layer,
+) -> Tensor:
     """Return the last layer's output (B, L, H)."""
     hidden, padding_bias = _embed(model, input_ids), _build_padding_bias(input_ids, attention_mask)
     for layer in model.bert.encoder.layer:
-        hidden = apply_layer(layer, hidden, hidden, padding_bias)
+        hidden = layer_function(layer, hidden, hidden, padding_bias)
     return hidden
 
 
@@ -87,7 +92,7 @@ def compute_all_position_logits(
         diagonal_scores=(query * mask_key).sum(-1, keepdim=True).to(query.dtype),
         attention_mask=attention_mask,
     )
-    return model.cls(_apply_output_and_feed_forward(layer, context + mask_weight * mask_value, mask_hidden))
+    return model.cls(apply_output_and_feed_forward(layer, context + mask_weight * mask_value, mask_hidden))
 
 
 def _attend_with_replaced_diagonal(
@@ -143,7 +148,7 @@ def _apply_only_layer(
     if not use_absorbed_attention:
         return apply_layer(layer, targets, hidden, padding_bias)
     context = _compute_absorbed_attention(attention, targets, hidden, padding_bias)
-    return _apply_output_and_feed_forward(layer, context, targets)
+    return apply_output_and_feed_forward(layer, context, targets)
 
 
 def _apply_layer_to_distinct_pairs(
@@ -158,7 +163,7 @@ def _apply_layer_to_distinct_pairs(
     key = _split_heads(attention, F.embedding(pair_indices, attention.key(hidden)))
     value = _split_heads(attention, F.embedding(pair_indices, attention.value(hidden)))
     query = _split_heads(attention, attention.query(targets))
-    return _apply_output_and_feed_forward(
+    return apply_output_and_feed_forward(
         layer, _compute_attention(attention, query, key, value, padding_bias), targets
     )
 
@@ -200,7 +205,7 @@ def _compute_attention(
     return context.transpose(1, 2)
 
 
-def _apply_output_and_feed_forward(layer: BertLayer, context: Tensor, residual: Tensor) -> Tensor:
+def apply_output_and_feed_forward(layer: BertLayer, context: Tensor, residual: Tensor) -> Tensor:
     attention_output = layer.attention.output(context.flatten(2), residual)
     return layer.output(layer.intermediate(attention_output), attention_output)
 

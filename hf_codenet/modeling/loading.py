@@ -9,13 +9,19 @@ from hf_codenet.constants import (
     CONFIG_NAME,
     ONNX_DIRECTORY_NAME,
     PRETRAINED_DIRECTORY,
+    WEIGHTS_NAME,
     StrPath,
 )
 from hf_codenet.errors import UserError, require_full_install, validate_range
 from hf_codenet.files import read_json
 from hf_codenet.modeling.calibration import Calibration
 from hf_codenet.modeling.directory import compute_model_fingerprint, find_model_directory
-from hf_codenet.modeling.onnx_backend import HIDDEN_STATE_GRAPH_NAME, OnnxBackend, is_export_current
+from hf_codenet.modeling.onnx_backend import (
+    HIDDEN_STATE_GRAPH_NAME,
+    OnnxBackend,
+    has_architecture,
+    is_export_current,
+)
 from hf_codenet.modeling.predictor import Backend, MaskedLMPredictor
 from hf_codenet.tokenization.tokenizer import extract_vocabulary, load_vocabulary
 from hf_codenet.tokenization.vocabulary import Vocabulary
@@ -55,6 +61,26 @@ def load_encoder(
     return _load_predictor(model, tokenizer, threads, needs_head=False)
 
 
+def load_fastest_model(model: "BertForMaskedLM", tokenizer: "PreTrainedTokenizerBase") -> MaskedLMPredictor:
+    """Like `load_model`, but a model on the CPU that equals its directory's export runs on onnxruntime.
+
+    The result can then miss later changes to `model`.
+    """
+    from hf_codenet.modeling.persistence import has_saved_weights
+
+    predictor = load_model(model, tokenizer)
+    directory = predictor.directory
+    if not (directory and model.device.type == "cpu" and is_export_current(directory)):
+        return predictor
+    exported = load_model(directory)
+    is_equal = (
+        exported.vocabulary == predictor.vocabulary
+        and has_architecture(model.config.to_dict(), directory)
+        and has_saved_weights(model, directory)
+    )
+    return exported if is_equal else predictor
+
+
 def _load_predictor(
     model: Any, tokenizer: "PreTrainedTokenizerBase | None", threads: int | None, needs_head: bool
 ) -> MaskedLMPredictor:
@@ -75,7 +101,9 @@ def _load_predictor(
     has_graph = needs_head or (directory / ONNX_DIRECTORY_NAME / HIDDEN_STATE_GRAPH_NAME).is_file()
     backend: Backend
     if has_graph and is_export_current(directory, fingerprint):
-        backend = OnnxBackend(directory, threads)
+        backend = OnnxBackend(directory, directory / ONNX_DIRECTORY_NAME, threads)
+    elif not needs_head and _is_fine_tuned_shipped_model(directory):
+        backend = OnnxBackend(directory, PRETRAINED_DIRECTORY / ONNX_DIRECTORY_NAME, threads)
     else:
         with require_full_install(f"{model} has no ONNX export (see `hf-codenet export`), so it"):
             from hf_codenet.modeling.persistence import load_weights
@@ -86,6 +114,12 @@ def _load_predictor(
         backend = TorchBackend(torch_model, vocabulary, threads)
     shape = _get_shape(read_json(directory / CONFIG_NAME))
     return MaskedLMPredictor(backend, vocabulary, *shape, directory, Calibration.load(directory), fingerprint)
+
+
+def _is_fine_tuned_shipped_model(directory: Path) -> bool:
+    """A graph has no weights, so the shipped one runs such an encoder without an export of its own."""
+    config = read_json(directory / CONFIG_NAME)
+    return has_architecture(config, PRETRAINED_DIRECTORY) and (directory / WEIGHTS_NAME).is_file()
 
 
 def _wrap_model_in_memory(

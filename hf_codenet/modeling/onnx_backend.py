@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from hf_codenet.constants import ONNX_DIRECTORY_NAME, WEIGHTS_NAME
+from hf_codenet.constants import CONFIG_NAME, ONNX_DIRECTORY_NAME, WEIGHTS_NAME
 from hf_codenet.errors import UserError
 from hf_codenet.files import read_json, validate_format
 from hf_codenet.hardware import get_physical_core_count
@@ -16,13 +16,25 @@ from hf_codenet.modeling.directory import compute_model_fingerprint
 
 logger = logging.getLogger(__name__)
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2  # in format 1, every graph takes an attention mask
 STOCK_GRAPH_NAME = "model.onnx"
 EXPORT_MANIFEST_NAME = "export.json"
 TARGET_GRAPH_NAME = "at_targets.onnx"
 ALL_POSITION_GRAPH_NAME = "everywhere.onnx"
 HIDDEN_STATE_GRAPH_NAME = "hidden_states.onnx"
-GRAPH_INPUT_NAMES = ("ids", "real", "positions")  # input_ids, attention_mask and positions
+IDS_INPUT, MASK_INPUT, POSITIONS_INPUT = "ids", "real", "positions"
+_ARCHITECTURE_KEYS = (
+    "dtype",
+    "hidden_act",
+    "hidden_size",
+    "intermediate_size",
+    "layer_norm_eps",
+    "max_position_embeddings",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "type_vocab_size",
+    "vocab_size",
+)
 
 
 def build_export_manifest(directory: Path) -> dict[str, Any]:
@@ -44,6 +56,12 @@ def is_export_current(directory: Path, fingerprint: str | None = None) -> bool:
     return is_current
 
 
+def has_architecture(config: dict[str, Any], directory: Path) -> bool:
+    """Return whether the encoder of `config` computes the same graph as that in `directory`."""
+    stored_config = read_json(directory / CONFIG_NAME)
+    return all(config.get(key) == stored_config.get(key) for key in _ARCHITECTURE_KEYS)
+
+
 def list_export_files(directory: Path) -> list[str]:
     """Return the files of a current export, relative to the model's directory."""
     graphs = [Path(name) for name in (TARGET_GRAPH_NAME, ALL_POSITION_GRAPH_NAME, HIDDEN_STATE_GRAPH_NAME)]
@@ -60,8 +78,8 @@ def list_export_files(directory: Path) -> list[str]:
 class OnnxBackend:
     max_batch_tokens = 1024
 
-    def __init__(self, directory: Path, thread_count: int | None = None) -> None:
-        self._directory = directory
+    def __init__(self, directory: Path, graph_directory: Path, thread_count: int | None = None) -> None:
+        self._directory, self._graph_directory = directory, graph_directory
         self.concurrent_batch_count = thread_count or get_physical_core_count()
         self._sessions: dict[tuple[str, int], Any] = {}
         self._session_lock = threading.Lock()
@@ -81,13 +99,33 @@ class OnnxBackend:
     ) -> np.ndarray:
         return self._run(HIDDEN_STATE_GRAPH_NAME, is_concurrent, input_ids, attention_mask)
 
-    def _run(self, graph_name: str, is_concurrent: bool, *inputs: np.ndarray) -> np.ndarray:
-        thread_count = 1 if is_concurrent else self.concurrent_batch_count
+    def _run(self, graph_name: str, is_concurrent: bool, *arrays: np.ndarray) -> np.ndarray:
+        session = self._get_session(graph_name, 1 if is_concurrent else self.concurrent_batch_count)
+        inputs = dict(zip((IDS_INPUT, MASK_INPUT, POSITIONS_INPUT), arrays))
+        if any(graph_input.name == MASK_INPUT for graph_input in session.get_inputs()):
+            return session.run(None, inputs)[0]
+        return _run_without_padding(session, inputs)
+
+    def _get_session(self, graph_name: str, thread_count: int) -> Any:
         with self._session_lock:
             if (graph_name, thread_count) not in self._sessions:
-                path = self._directory / ONNX_DIRECTORY_NAME / graph_name
+                path = self._graph_directory / graph_name
                 self._sessions[graph_name, thread_count] = open_session(path, self._directory, thread_count)
-        return self._sessions[graph_name, thread_count].run(None, dict(zip(GRAPH_INPUT_NAMES, inputs)))[0]
+        return self._sessions[graph_name, thread_count]
+
+
+def _run_without_padding(session: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    """Run a graph that takes no attention mask on the rows of each length."""
+    lengths, padded_length = inputs.pop(MASK_INPUT).sum(1), inputs[IDS_INPUT].shape[1]
+    if lengths.min() == padded_length:
+        return session.run(None, inputs)[0]
+    output_shape = *inputs.get(POSITIONS_INPUT, inputs[IDS_INPUT]).shape, session.get_outputs()[0].shape[-1]
+    outputs = np.zeros(output_shape, np.float32)
+    for length in np.unique(lengths):
+        rows = {name: array[lengths == length] for name, array in inputs.items()}
+        (output,) = session.run(None, rows | {IDS_INPUT: rows[IDS_INPUT][:, :length]})
+        outputs[lengths == length, : output.shape[1]] = output
+    return outputs
 
 
 def open_session(graph_path: Path, model_directory: Path, thread_count: int) -> Any:
@@ -101,6 +139,7 @@ def open_session(graph_path: Path, model_directory: Path, thread_count: int) -> 
     try:
         weight_names = read_json(graph_path.with_suffix(".json"))
         weights = safetensors.numpy.load_file(model_directory / WEIGHTS_NAME) if weight_names else {}
+        weights |= {f"bert.{name}": array for name, array in weights.items()}  # a `BertModel` has no prefix
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(weights[name]) for name in weight_names.values()]
         options.add_external_initializers(list(weight_names), values)
         # The fused kernel for a residual sum and its LayerNorm takes twice as long as the separate ones.

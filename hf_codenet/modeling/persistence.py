@@ -57,6 +57,6 @@ def has_saved_weights(model: BertForMaskedLM, directory: Path) -> bool:
     if not (directory / WEIGHTS_NAME).is_file():
         return False
     saved = safetensors.torch.load_file(directory / WEIGHTS_NAME)
-    return all(
+    return saved.keys() <= model.state_dict().keys() and all(
         name in saved and saved[name].to(value).equal(value) for name, value in model.named_parameters()
     )

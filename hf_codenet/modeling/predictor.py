@@ -200,23 +200,18 @@ class MaskedLMPredictor:
             texts.split_into_windows(self.max_length),
             get_native_tokenization(self.vocabulary),
         )
+        parts = windows.sequences.slice_sequences(windows.owned_starts, windows.owned_lengths)  # no overlap
 
         def sum_batch(indices: np.ndarray, is_concurrent: bool) -> tuple[np.ndarray, np.ndarray]:
-            ids, attention_mask = self._build_inputs(windows.sequences[indices])
+            ids, attention_mask = self._build_inputs(parts[indices])
             input_ids, _ = tokenization.convert_inputs(self.vocabulary, ids)
             hidden_states = self.backend.compute_hidden_states(input_ids, attention_mask, is_concurrent)
-            offsets = (
-                np.arange(ids.shape[1])
-                - len(self.vocabulary.prefix_ids)
-                - windows.owned_starts[indices, None]
-            )
-            is_owned = (offsets >= 0) & (offsets < windows.owned_lengths[indices, None])
-            return windows.sequence_indices[indices], np.einsum(
-                "blh,bl->bh", hidden_states, is_owned.astype(np.float32)
-            )
+            positions = np.arange(ids.shape[1]) - len(self.vocabulary.prefix_ids)
+            weights = ((positions >= 0) & (positions < parts.lengths[indices, None])).astype(np.float32)
+            return windows.sequence_indices[indices], np.einsum("blh,bl->bh", hidden_states, weights)
 
         sums = np.zeros((len(texts), self.hidden_size), np.float32)
-        batches = windows.sequences.iter_length_batches(self.backend.max_batch_tokens)
+        batches = parts.iter_length_batches(self.backend.max_batch_tokens)
         for text_indices, window_sums in self._map_batches(sum_batch, batches):
             np.add.at(sums, text_indices, window_sums)
         return sums

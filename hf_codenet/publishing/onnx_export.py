@@ -22,20 +22,25 @@ from hf_codenet.files import expand_path, write_atomically, write_json
 from hf_codenet.modeling.directory import find_model_directory
 from hf_codenet.modeling.forward import (
     compute_all_position_logits,
-    compute_hidden_states,
     compute_target_logits,
 )
 from hf_codenet.modeling.onnx_backend import (
     ALL_POSITION_GRAPH_NAME,
     EXPORT_MANIFEST_NAME,
-    GRAPH_INPUT_NAMES,
     HIDDEN_STATE_GRAPH_NAME,
+    IDS_INPUT,
+    MASK_INPUT,
+    POSITIONS_INPUT,
     STOCK_GRAPH_NAME,
     TARGET_GRAPH_NAME,
     build_export_manifest,
     open_session,
 )
 from hf_codenet.modeling.persistence import load_weights
+from hf_codenet.publishing.unpadded_passes import (
+    compute_unpadded_hidden_states,
+    compute_unpadded_target_logits,
+)
 from hf_codenet.tokenization.tokenizer import load_vocabulary
 
 _STOCK_INPUT_NAMES = ("input_ids", "attention_mask")
@@ -66,14 +71,17 @@ def export(model: StrPath) -> dict[str, float]:
     bert.set_attn_implementation("eager")
     passes = {
         STOCK_GRAPH_NAME: _ForwardPass(bert, _compute_stock_logits, _STOCK_INPUT_NAMES),
-        TARGET_GRAPH_NAME: _ForwardPass(bert, compute_target_logits, GRAPH_INPUT_NAMES),
-        HIDDEN_STATE_GRAPH_NAME: _ForwardPass(bert, compute_hidden_states, GRAPH_INPUT_NAMES[:2]),
+        TARGET_GRAPH_NAME: _ForwardPass(bert, compute_unpadded_target_logits, (IDS_INPUT, POSITIONS_INPUT)),
+        HIDDEN_STATE_GRAPH_NAME: _ForwardPass(bert, compute_unpadded_hidden_states, (IDS_INPUT,)),
     }
     if bert.config.num_hidden_layers == 1:
+        # Its rows cost so little that one padded batch is faster than a call for each length.
+        input_names = IDS_INPUT, MASK_INPUT, POSITIONS_INPUT
+        passes[TARGET_GRAPH_NAME] = _ForwardPass(bert, compute_target_logits, input_names)
         function = partial(
             compute_all_position_logits, mask_token_id=load_vocabulary(directory).mask_token_id
         )
-        passes[ALL_POSITION_GRAPH_NAME] = _ForwardPass(bert, function, GRAPH_INPUT_NAMES[:2])
+        passes[ALL_POSITION_GRAPH_NAME] = _ForwardPass(bert, function, (IDS_INPUT, MASK_INPUT))
 
     errors = {}
     with write_atomically(directory / ONNX_DIRECTORY_NAME) as temporary_directory:
@@ -105,13 +113,9 @@ class _ForwardPass(nn.Module):
         input_ids = torch.randint(self.model.config.vocab_size, (batch_size, length), generator=generator)
         attention_mask = torch.arange(length) < (length - torch.arange(batch_size))[:, None].clamp(min=1)
         positions = torch.randint(length, (batch_size, batch_size + 1), generator=generator)
-        is_stock = self.input_names == _STOCK_INPUT_NAMES
-        return dict(
-            zip(
-                self.input_names,
-                (input_ids, attention_mask.long() if is_stock else attention_mask, positions),
-            )
-        )
+        tensors = {IDS_INPUT: input_ids, MASK_INPUT: attention_mask, POSITIONS_INPUT: positions}
+        tensors |= dict(zip(_STOCK_INPUT_NAMES, (input_ids, attention_mask.long())))
+        return {name: tensors[name] for name in self.input_names}
 
 
 def _compute_stock_logits(model: BertForMaskedLM, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -132,7 +136,7 @@ def _write_graph(forward_pass: _ForwardPass, path: Path, model_directory: Path) 
 def _trace(forward_pass: _ForwardPass) -> onnx.ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     example = forward_pass.build_example(3, min(12, forward_pass.model.config.max_position_embeddings))
-    axes = tuple({0: "batch", 1: "targets" if name == "positions" else "length"} for name in example)
+    axes = tuple({0: "batch", 1: "targets" if name == POSITIONS_INPUT else "length"} for name in example)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             forward_pass,
