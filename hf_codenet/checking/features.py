@@ -5,7 +5,7 @@ The model learns from synthetic edits, which are spread evenly, and it sees neit
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from hf_codenet.tokenization.vocabulary import EncodedText, load_lexeme_table
 
 Features = dict[str, float]
 
+REPEAT_FEATURE_NAMES = ("found_similarity", "replacement_similarity")
+MAX_REPEAT_FEATURE = 3.0  # if all context lexemes match, and each is as rare as a search can find it
+
 # One mistake is spread over a program's tokens, but a file longer than this is taken as several programs.
 _MAX_PROGRAM_LENGTH = 256
 _MIN_PROGRAM_LENGTH = 32  # the weights are not fitted on shorter programs
@@ -35,18 +38,27 @@ class FeatureExtractor:
     def __init__(self, source: LexedSource, encoded: EncodedText, brackets: BracketAnalysis) -> None:
         self._source, self._encoded, self._brackets = source, encoded, brackets
 
-    def extract_features(self, proposals: Sequence[Proposal]) -> list[Features]:
-        """A feature that starts with `kind:` has one weight for each kind of edit."""
+    def extract_features(
+        self, proposals: Sequence[Proposal], is_promising: Callable[[Proposal, Features], bool] | None = None
+    ) -> list[tuple[Proposal, Features]]:
+        """A feature that starts with `kind:` has one weight for each kind of edit.
+
+        The search for repeats is slow, so it is only done for proposals that `is_promising` accepts.
+        """
         rows = []
-        for proposal, *contexts in zip(
-            proposals, self._describe_repeats(proposals), self._describe_indentation(proposals)
-        ):
-            by_kind = self._describe_odds(proposal) | self._describe_tokens(proposal) | contexts[0]
-            shared = self._describe_layout(proposal) | self._describe_names(proposal) | contexts[1]
-            shared |= self._describe_beginner_mistakes(proposal)
-            features = {f"{proposal.kind}:{name}": value for name, value in by_kind.items()} | shared
-            rows.append({name: float(value) for name, value in features.items() if value})
-        return rows
+        for proposal, indentation in zip(proposals, self._describe_indentation(proposals)):
+            by_kind = self._describe_odds(proposal) | self._describe_tokens(proposal)
+            shared = self._describe_layout(proposal) | self._describe_names(proposal) | indentation
+            features = _combine_features(
+                proposal, by_kind, shared | self._describe_beginner_mistakes(proposal)
+            )
+            if not is_promising or is_promising(proposal, features):
+                rows.append((proposal, features))
+        repeats = self._describe_repeats([proposal for proposal, _ in rows]) if rows else []
+        return [
+            (proposal, _combine_features(proposal, by_kind, features))
+            for (proposal, features), by_kind in zip(rows, repeats)
+        ]
 
     def _describe_odds(self, proposal: Proposal) -> Features:
         log_odds = min(max(proposal.log_odds, -_MAX_LOG_ODDS), _MAX_LOG_ODDS)
@@ -148,7 +160,7 @@ class FeatureExtractor:
             np.log1p((similarities * (matches.lexeme_ids == np.array(ids)[:, None])).max(1) / 10).tolist()
             for ids in (file.ids[indices], expected_ids)
         )
-        return [{"found_similarity": a, "replacement_similarity": b} for a, b in zip(found, expected)]
+        return [dict(zip(REPEAT_FEATURE_NAMES, values)) for values in zip(found, expected)]
 
     def _describe_indentation(self, proposals: Sequence[Proposal]) -> list[Features]:
         """Compare the edits of braces by the misindented lines that each leaves."""
@@ -159,6 +171,11 @@ class FeatureExtractor:
         }
         excess = {rank: count - min(counts.values()) for rank, count in counts.items()}
         return [{"misindented_lines": math.log1p(excess.get(rank, 0))} for rank in range(len(proposals))]
+
+
+def _combine_features(proposal: Proposal, by_kind: Features, shared: Features) -> Features:
+    features = {f"{proposal.kind}:{name}": value for name, value in by_kind.items()} | shared
+    return {name: float(value) for name, value in features.items() if value}
 
 
 def _generalize(lexeme: str) -> str:

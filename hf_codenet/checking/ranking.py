@@ -1,7 +1,7 @@
 """From source texts to calibrated edits, each with the edits that it makes unnecessary."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from hf_codenet.checking.balancing import add_balancing_edits
 from hf_codenet.checking.brackets import BracketAnalysis
 from hf_codenet.checking.choices import get_result_key, select_choices, to_log_odds, to_probability
-from hf_codenet.checking.features import FeatureExtractor, Features
+from hf_codenet.checking.features import MAX_REPEAT_FEATURE, REPEAT_FEATURE_NAMES, FeatureExtractor, Features
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.checking.ordinary_c import OrdinaryCFilter
 from hf_codenet.checking.proposals import EditProposer, Proposal, ProposalLimits
@@ -39,15 +39,18 @@ def build_limits(threshold: float, top_count: int | None, has_main: bool = True)
 
 
 def describe_proposals(
-    proposer: EditProposer, source: LexedSource, encoded: EncodedText, proposals: list[Proposal]
+    proposer: EditProposer,
+    source: LexedSource,
+    encoded: EncodedText,
+    proposals: list[Proposal],
+    is_promising: Callable[[Proposal, Features], bool] | None = None,
 ) -> list[tuple[Proposal, Features]]:
     """Return the concrete proposals that can be reported, with their features."""
     brackets = BracketAnalysis(source)
     proposals = add_balancing_edits(select_choices(source, proposals), proposer, source, encoded, brackets)
     ordinary_c = OrdinaryCFilter(source, brackets)
-    if not (proposals := [proposal for proposal in proposals if not ordinary_c.is_ordinary(proposal)]):
-        return []
-    return list(zip(proposals, FeatureExtractor(source, encoded, brackets).extract_features(proposals)))
+    proposals = [proposal for proposal in proposals if not ordinary_c.is_ordinary(proposal)]
+    return FeatureExtractor(source, encoded, brackets).extract_features(proposals, is_promising)
 
 
 def compute_log_odds(calibration: Calibration, proposal: Proposal, features: Features) -> float:
@@ -80,7 +83,9 @@ class EditRanker:
     ) -> list[list[RankedProposal]]:
         """Return each source's edits, best first: those that reach `threshold`, or at least `top_count`."""
         rankings, limits = [], [build_limits(threshold, top_count, source.has_main) for source in sources]
-        for encoded, ranking in self._iter_rankings(sources, limits, selections):
+        for encoded, ranking in self._iter_rankings(
+            sources, limits, 0 if top_count else threshold, selections
+        ):
             reported = [entry for entry in ranking if top_count or entry.probability >= threshold]
             rankings.append(self._group_alternatives(encoded, reported))
         return rankings
@@ -88,13 +93,14 @@ class EditRanker:
     def compute_top_probabilities(self, sources: Sequence[LexedSource], threshold: float) -> list[float]:
         """Return the probability of each source's best edit. One below `threshold` can be given as 0."""
         limits = [replace(build_limits(threshold, None, source.has_main), max_count=16) for source in sources]
-        rankings = self._iter_rankings(sources, limits, None)
+        rankings = self._iter_rankings(sources, limits, threshold, None)
         return [ranking[0].probability if ranking else 0 for _, ranking in rankings]
 
     def _iter_rankings(
         self,
         sources: Sequence[LexedSource],
         limits_by_source: Sequence[ProposalLimits],
+        threshold: float,
         selections: Sequence[np.ndarray] | None,
     ) -> Iterator[tuple[EncodedText, list[RankedProposal]]]:
         """`selections` has a mask of each source's lexemes. Sources with equal limits share their batches."""
@@ -106,18 +112,31 @@ class EditRanker:
             group = self._proposer.propose_edits([texts[index] for index in indices], limits, is_selected)
             proposals.update(zip(indices, group))
         for index, (source, encoded) in enumerate(zip(sources, texts)):
-            yield encoded, self._calibrate(source, encoded, proposals[index])
+            yield encoded, self._calibrate(source, encoded, proposals[index], threshold)
 
     def _calibrate(
-        self, source: LexedSource, encoded: EncodedText, proposals: list[Proposal]
+        self, source: LexedSource, encoded: EncodedText, proposals: list[Proposal], threshold: float
     ) -> list[RankedProposal]:
+        calibration = self._model.calibration
+
+        def can_reach_threshold(proposal: Proposal, features: Features) -> bool:
+            names = (f"{proposal.kind}:{name}" for name in REPEAT_FEATURE_NAMES)
+            best_repeats = {
+                name: MAX_REPEAT_FEATURE for name in names if calibration.check_weights.get(name, 0) > 0
+            }
+            return (
+                to_probability(compute_log_odds(calibration, proposal, features | best_repeats)) >= threshold
+            )
+
         ranking = [
             RankedProposal(
                 proposal,
-                to_probability(compute_log_odds(self._model.calibration, proposal, features)),
+                to_probability(compute_log_odds(calibration, proposal, features)),
                 "completes_balance" in features,
             )
-            for proposal, features in describe_proposals(self._proposer, source, encoded, proposals)
+            for proposal, features in describe_proposals(
+                self._proposer, source, encoded, proposals, can_reach_threshold
+            )
         ]
         ranking.sort(key=lambda entry: -entry.probability)
         best_by_result = {get_result_key(source, entry.proposal): entry for entry in reversed(ranking)}

@@ -35,11 +35,7 @@ class ModelEdits:
         groups = add_balancing_edits(
             sum_equivalent_proposals(source, groups), self._proposer, source, encoded, brackets
         )
-        if not groups:
-            return {}
-        for group, features in zip(
-            groups, FeatureExtractor(source, encoded, brackets).extract_features(groups)
-        ):
+        for group, features in FeatureExtractor(source, encoded, brackets).extract_features(groups):
             cost = -math.log(to_probability(compute_log_odds(self._model.calibration, group, features)))
             for choice in group.choices:
                 is_unbalanced = brackets.compute_file_gain(group._replace(choices=(choice,))) < 0
