@@ -1,4 +1,4 @@
-"""Fine-tune the encoder to tell which problem a program solves: classify.py TABLE.jsonl OUTPUT [STEPS]"""
+"""Fine-tune the encoder to tell which problem a program solves: classify.py OUTPUT STEPS TABLE.jsonl"""
 
 import sys
 
@@ -11,9 +11,9 @@ from transformers import (
     set_seed,
 )
 
-from hf_codenet import LexemeTokenizer, pretrained_path
+from hf_codenet import LexemeTokenizer, MuonAdamW, pretrained_path
 
-table, output_directory, *step_count = sys.argv[1:]
+output_directory, step_count, table = sys.argv[1:]
 set_seed(0)
 
 tokenizer = LexemeTokenizer.from_pretrained(pretrained_path())
@@ -34,9 +34,8 @@ def compute_accuracy(prediction):
 
 arguments = TrainingArguments(
     output_directory,
-    max_steps=int(step_count[0]) if step_count else 1_000,
+    max_steps=int(step_count),
     per_device_train_batch_size=16,
-    learning_rate=1e-3,
     warmup_steps=0.05,
     save_strategy="no",
 )
@@ -48,6 +47,7 @@ trainer = Trainer(
     splits["test"],
     processing_class=tokenizer,
     compute_metrics=compute_accuracy,
+    optimizers=(MuonAdamW(model, lr=1e-3, muon_lr=3e-3), None),
 )
 trainer.train()
 metrics = trainer.evaluate()

@@ -1,47 +1,67 @@
-"""Fine-tune the encoder to find programs for the same problem: clones.py TABLE.jsonl OUTPUT [STEPS]
+"""Train clone retrieval with sentence-transformers, for `embed`: clones.py OUTPUT STEPS TABLE.jsonl..."""
 
-It needs `pip install sentence-transformers`. `hf_codenet.embed(texts, OUTPUT)` reads the result.
-"""
-
-import random
 import sys
-from collections import defaultdict
 
+import numpy as np
+import torch
 from datasets import Dataset, load_dataset
 from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
-from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from torch.nn import functional as F
 from torch.utils.data import BatchSampler, SequentialSampler
 
 from hf_codenet import MuonAdamW, load_sentence_transformer
 
-table, output_directory, *rest = sys.argv[1:]
-step_count = int(rest[0]) if rest else 500
+PAIR_COUNT = 16
 
-programs_by_problem = defaultdict(list)
-for row in load_dataset("json", data_files=table, split="train"):
-    programs_by_problem[row["problem"]].append(row["code"])
-problems = [programs for programs in programs_by_problem.values() if len(programs) > 1]
 
-# A batch has two programs of each of several problems, and every other program in it is a negative.
-rng, batch_size = random.Random(0), min(len(problems), 16)
-pairs = [rng.sample(programs, 2) for _ in range(step_count) for programs in rng.sample(problems, batch_size)]
-dataset = Dataset.from_list([{"anchor": anchor, "positive": positive} for anchor, positive in pairs])
+class PairLoss(torch.nn.Module):
+    """Rows 2i and 2i + 1 solve the same problem, and each must find the other among all rows of the batch."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, columns, labels):
+        lengths, order = columns[0]["attention_mask"].sum(1).sort()
+        outputs = []
+        for rows, row_lengths in zip(order.split(8), lengths.split(8)):  # similar lengths need little padding
+            features = {
+                key: columns[0][key][rows, : row_lengths[-1]] for key in ("input_ids", "attention_mask")
+            }
+            outputs.append(self.model(features)["sentence_embedding"])
+        vectors = F.normalize(torch.cat(outputs))[order.argsort()]
+        logits = (20 * vectors @ vectors.T).fill_diagonal_(-torch.inf)
+        return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device) ^ 1)
+
+
+def iter_batches(table, rng):
+    """Yield two programs for each of `PAIR_COUNT` problems. A problem weighs the square root of its size."""
+    rows = load_dataset("json", data_files=table, split="train").to_pandas()
+    problems = [programs.to_numpy() for _, programs in rows.groupby("problem")["code"] if len(programs) > 1]
+    weights = np.sqrt([len(programs) for programs in problems])
+    while True:
+        indices = rng.choice(len(problems), PAIR_COUNT, replace=False, p=weights / weights.sum())
+        yield [text for index in indices for text in rng.choice(problems[index], 2, replace=False)]
+
+
+# Tables take turns, since a program from another table is too easy a negative.
+output_directory, step_count, *tables = sys.argv[1:]
+sources = [iter_batches(table, np.random.default_rng(0)) for table in tables]
+texts = [text for step in range(int(step_count)) for text in next(sources[step % len(sources)])]
 
 model = load_sentence_transformer()
 arguments = SentenceTransformerTrainingArguments(
     output_directory,
     num_train_epochs=1,
-    per_device_train_batch_size=batch_size,
-    batch_sampler=lambda rows, **_: BatchSampler(SequentialSampler(rows), batch_size, drop_last=False),
+    batch_sampler=lambda rows, **_: BatchSampler(SequentialSampler(rows), 2 * PAIR_COUNT, drop_last=False),
     warmup_steps=0.05,
     save_strategy="no",
 )
-trainer = SentenceTransformerTrainer(
-    model,
-    arguments,
-    dataset,
-    loss=MultipleNegativesRankingLoss(model),
-    optimizers=(MuonAdamW(model, lr=1e-3, muon_lr=3e-3), None),
-)
-trainer.train()
+optimizers = MuonAdamW(model, lr=1e-3, muon_lr=3e-3), None
+dataset = Dataset.from_dict({"text": texts})
+SentenceTransformerTrainer(model, arguments, dataset, loss=PairLoss(model), optimizers=optimizers).train()
+
+# Moving a quarter of the way back to the pre-trained weights generalizes better to new problems.
+for parameter, pretrained in zip(model.parameters(), load_sentence_transformer().parameters()):
+    parameter.data.lerp_(pretrained.data, 0.25)
 model.save(output_directory, create_model_card=False)

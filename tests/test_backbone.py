@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics.pairwise import cosine_distances
 from transformers import AutoModel, AutoTokenizer, BertForMaskedLM, pipeline
 
 from hf_codenet import (
@@ -22,6 +23,8 @@ from hf_codenet import (
     load_sentence_transformer,
     pretrained_path,
 )
+from hf_codenet.modeling.loading import load_encoder, load_fastest_model
+from hf_codenet.modeling.onnx_backend import OnnxBackend
 from hf_codenet.tokenization.lexer import lex_lexemes
 from hf_codenet.tokenization.schemes import LEXEME_TOKENIZATION
 from tests.helpers import BUGGY_SOURCE, format_json_lines, write_files
@@ -91,9 +94,21 @@ def test_pipeline_has_stock_shapes_and_real_names(tokenizer):
         "[mask]", "user_name"
     )
     assert [c["token_str"] for c in fill_mask(SNIPPET, targets=["unseen_name", "s"])] == ["s", "unseen_name"]
+    assert fill_mask(SNIPPET, batch_size=2, num_workers=2) == fill_mask(SNIPPET)
     with torch.no_grad():
         fill_mask.model.cls.predictions.decoder.bias[tokenizer.convert_tokens_to_ids("goto")] = 99
     assert next(fill_mask(iter([SNIPPET])))[0]["token_str"] == "goto"
+
+
+def test_pipeline_runs_export_only_for_unchanged_model(tokenizer):
+    def uses_export(model):
+        return isinstance(load_fastest_model(model, tokenizer).backend, OnnxBackend)
+
+    model = BertForMaskedLM.from_pretrained(pretrained_path())
+    assert uses_export(model)
+    del model.bert.encoder.layer[-1]
+    assert not uses_export(model)
+    assert not uses_export(BertForMaskedLM.from_pretrained(pretrained_path(), hidden_act="relu"))
 
 
 def test_embed_is_mean_of_stock_model_over_all_windows(tokenizer, model, sample_sources):
@@ -108,9 +123,11 @@ def test_embed_is_mean_of_stock_model_over_all_windows(tokenizer, model, sample_
     for vectors in (embed(texts, model), embed(iter(texts), encoder, tokenizer=tokenizer)):
         assert vectors.dtype == np.float32 and not np.allclose(vectors[1], vectors[2], atol=1e-2)
         np.testing.assert_allclose(vectors, expected, atol=1e-4)
-    halves = ["x = 1 ; " * 64, "f ( ) ; " * 64]
+    halves = ["x = 1 ; " * 40, "f ( ) ; " * 40]
     np.testing.assert_allclose(embed("".join(halves), model)[0], embed(halves, model).mean(0), atol=1e-4)
     assert not embed("// nothing", model).any() and embed([], model).shape == (0, 192)
+    with pytest.raises(UserError, match=r"`texts\[1\]` must be a string, not NoneType"):
+        embed(["int x;", None], model)
 
 
 def test_peft_model_is_used_with_its_adapter_and_left_unchanged(tokenizer):
@@ -126,6 +143,12 @@ def test_peft_model_is_used_with_its_adapter_and_left_unchanged(tokenizer):
         answer.probability == pytest.approx(expected, abs=1e-3) != fill(text)[0].blanks[0].answer.probability
     )
     assert len(check(texts=BUGGY_SOURCE, model=adapted, tokenizer=tokenizer, top_per_file=1).findings) == 1
+    fill_mask = pipeline("fill-mask", model=adapted, tokenizer=tokenizer, pipeline_class=CodeFillMaskPipeline)
+    assert fill_mask(text)[0]["score"] == pytest.approx(answer.probability)
+    with adapted.disable_adapter():
+        assert fill_mask(text)[0]["score"] == pytest.approx(
+            fill(text)[0].blanks[0].answer.probability, abs=1e-4
+        )
     prompt_config = PromptTuningConfig(task_type="FEATURE_EXTRACTION", num_virtual_tokens=2)
     with pytest.raises(UserError, match="cannot be merged"):
         fill(
@@ -137,14 +160,12 @@ def test_peft_model_is_used_with_its_adapter_and_left_unchanged(tokenizer):
 
 @pytest.fixture
 def run_example(tmp_path, monkeypatch):
-    statements = {"loop": "for (i = 0; i < {}; i++) total += i;", "print": 'printf("%d", {});'}
-    rows = [{"code": code.format(n), "problem": name} for name, code in statements.items() for n in range(20)]
-    write_files(tmp_path, {"programs.jsonl": format_json_lines(rows)})
-
-    def run(name):
+    def run(name, statements):
+        rows = [{"code": code.format(n), "problem": code} for code in statements for n in range(20)]
+        write_files(tmp_path, {"programs.jsonl": format_json_lines(rows)})
         script = Path(__file__).parents[1] / "examples" / name
         monkeypatch.setattr(
-            sys, "argv", [str(script), str(tmp_path / "programs.jsonl"), str(tmp_path / "out"), "5"]
+            sys, "argv", [str(script), str(tmp_path / "out"), "5", str(tmp_path / "programs.jsonl")]
         )
         return runpy.run_path(str(script), run_name="__main__")
 
@@ -152,12 +173,33 @@ def run_example(tmp_path, monkeypatch):
 
 
 def test_classification_example_learns(run_example):
-    assert run_example("classify.py")["metrics"]["eval_accuracy"] == 1
+    statements = ["for (i = 0; i < {}; i++) total += i;", 'printf("%d", {});']
+    assert run_example("classify.py", statements)["metrics"]["eval_accuracy"] == 1
 
 
 def test_clone_example_saves_model_that_embed_reads(run_example, model, tmp_path):
-    trained, texts = run_example("clones.py")["model"], ["q_a - q_b; q_a++;", BUGGY_SOURCE]
+    operators = ["+", "-", "*", "/", "%", "<", ">", "<=", ">=", "==", "!=", "&&", "||", "&", "|", "^"]
+    statements = [f"y = x {operator} {{}};" for operator in operators]
+    trained, texts = run_example("clones.py", statements)["model"], ["q_a - q_b; q_a++;", BUGGY_SOURCE]
     vectors = embed(texts, tmp_path / "out")
     for sentence_transformer in (trained, load_sentence_transformer(tmp_path / "out")):
         np.testing.assert_allclose(vectors, sentence_transformer.encode(texts), atol=1e-4)
-    assert not np.allclose(vectors, embed(texts, model), atol=1e-3)
+    assert isinstance(load_encoder(tmp_path / "out", None, None).backend, OnnxBackend)  # the light install
+    pair = ["y = x + 7;", "y = x - 7;"]
+    trained_distance, frozen_distance = (
+        cosine_distances(embed(pair, m))[0, 1] for m in (tmp_path / "out", model)
+    )
+    assert trained_distance > frozen_distance
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"hidden_act": "relu"}, {"num_hidden_layers": 2}, {"dtype": torch.bfloat16}]
+)
+def test_embed_reads_encoder_that_shipped_graph_cannot_run(overrides, tokenizer, tmp_path):
+    encoder = AutoModel.from_pretrained(pretrained_path(), **overrides)
+    encoder.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    expected = encoder.float()(**tokenizer(BUGGY_SOURCE, return_tensors="pt")).last_hidden_state.mean(1)
+    np.testing.assert_allclose(embed(BUGGY_SOURCE, tmp_path), expected.detach(), atol=1e-4)
+    with pytest.raises(UserError, match="encoder without the head"):
+        fill("return [mask];", tmp_path)

@@ -43,7 +43,7 @@ def embed(
         A float32 array of shape (text_count, hidden_size). Compare its rows by cosine similarity.
 
     Raises:
-        UserError: If the model is invalid, or a text is larger than 16 MiB.
+        UserError: If the model is invalid, or a text is not a string or is larger than 16 MiB.
     """
     encoder = load_encoder(model, tokenizer, threads)
     is_normalized = _has_normalization(encoder.directory)
@@ -81,9 +81,11 @@ def load_sentence_transformer(model: StrPath | None = None, **options: Any) -> A
 def _iter_chunks(texts: Iterable[str], vocabulary: Vocabulary) -> Iterator[TokenSequences]:
     rows: list[list[int]] = []
     token_count = 0
-    for text in texts:
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise UserError(f"`texts[{index}]` must be a string, not {type(text).__name__}")
         if len(text) > MAX_FILE_BYTES:
-            raise UserError(f"a text is {TOO_LARGE_REASON}")
+            raise UserError(f"`texts[{index}]` is {TOO_LARGE_REASON}")
         is_c = not is_class_text(text)
         rows.append(
             vocabulary.encode_text(lex_lexemes(text)).ids if is_c else vocabulary.encode_tokens(text.split())

@@ -21,13 +21,15 @@ class CodeFillMaskPipeline(FillMaskPipeline):
 
     Example:
         >>> fill_mask = pipeline("fill-mask", model=pretrained_path(), pipeline_class=CodeFillMaskPipeline)
-        >>> fill_mask("int item_count = 0; [mask]++;")[0]["sequence"]
-        'int item_count = 0; item_count++;'
+        >>> fill_mask("for (i = 0; i < strlen(user_name); i++) putchar([mask][i]);")[0]["token_str"]
+        'user_name'
     """
 
-    _cached: tuple[list[tuple[int, int]], MaskedLMPredictor] | None = None
+    _cached: tuple[list[Any], MaskedLMPredictor] | None = None
 
-    def __call__(self, inputs: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, inputs: Any, batch_size: int | None = None, num_workers: int | None = None, **kwargs: Any
+    ) -> Any:
         """`fill` batches a list by itself. A data set or a generator is read lazily, one text at a time."""
         parameters = self._forward_params | self._sanitize_parameters(**kwargs)[1]
         if not isinstance(inputs, str | list | tuple):
@@ -75,7 +77,11 @@ class CodeFillMaskPipeline(FillMaskPipeline):
 
     def _get_predictor(self) -> MaskedLMPredictor:
         """Training or moving the model between calls changes its tensors' versions or addresses."""
-        state = [(parameter._version, parameter.data_ptr()) for parameter in self.model.parameters()]
+        state: list[Any] = [
+            (parameter._version, parameter.data_ptr()) for parameter in self.model.parameters()
+        ]
+        if hasattr(self.model, "get_model_status"):  # a `PeftModel` can switch or disable its adapters
+            state.append(self.model.get_model_status())
         if self._cached is None or self._cached[0] != state:
             self._cached = state, load_fastest_model(self.model, self.tokenizer)
         return self._cached[1]

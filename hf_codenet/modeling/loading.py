@@ -89,7 +89,7 @@ def _load_predictor(
     is_in_memory = not (model is None or isinstance(model, str | PathLike | MaskedLMPredictor))
     if is_in_memory != (tokenizer is not None):
         raise UserError(
-            f"`tokenizer` is needed exactly when `model` ({type(model).__name__}) is a BertForMaskedLM"
+            f"`tokenizer` is needed exactly when `model` ({type(model).__name__}) is a BERT model in memory"
         )
     if isinstance(model, MaskedLMPredictor):
         return model

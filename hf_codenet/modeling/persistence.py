@@ -44,6 +44,13 @@ def load_weights(directory: Path, needs_head: bool = True) -> BertForMaskedLM:
     }
     # `resize_token_embeddings` makes the two output biases one tensor, which is then saved once.
     predictions = model.cls.predictions
+    if (
+        missing_names
+        >= model.cls.predictions.transform.state_dict(prefix="cls.predictions.transform.").keys()
+    ):
+        raise UserError(
+            f"{directory} is an encoder without the head that predicts tokens; `embed` can read it"
+        )
     if missing_names == {_DECODER_BIAS_NAME}:
         predictions.decoder.bias.data.copy_(predictions.bias.data)
     elif missing_names - {_LEGACY_BIAS_NAME} or (missing_names and model.config.tie_word_embeddings):

@@ -25,7 +25,8 @@ def get_default_device() -> str:
 def convert_to_masked_lm(model: Any, needs_head: bool) -> BertForMaskedLM:
     """Return `model`, or a stock model that computes the same. `model` is left as it is."""
     if hasattr(model, "merge_and_unload"):
-        model = copy.deepcopy(model).merge_and_unload()
+        model = copy.deepcopy(model)
+        model = model.merge_and_unload() if model.get_model_status().enabled else model.unload()
     elif hasattr(model, "peft_config") and not isinstance(model, BertForMaskedLM):
         raise UserError("`model` has an adapter that cannot be merged; use one such as LoRA")
     if isinstance(model, BertForMaskedLM):
