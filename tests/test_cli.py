@@ -1,4 +1,6 @@
 import os
+import pkgutil
+import runpy
 import shlex
 import subprocess
 import sys
@@ -115,10 +117,19 @@ def test_onnxruntime_telemetry_is_disabled_unless_user_sets_it(user_value, expec
     ]
 
 
+@pytest.fixture(scope="module")
+def library_names():
+    return {module.name for module in pkgutil.iter_modules()} | sys.stdlib_module_names
+
+
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
-def test_script_starts_and_shadows_no_library(script):
-    assert script.stem not in ("evaluate", "datasets", "transformers")
-    assert "usage:" in subprocess.check_output([sys.executable, script, "--help"], text=True)
+def test_script_starts_and_shadows_no_library(script, library_names, monkeypatch, capsys):
+    assert script.stem not in library_names
+    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr(sys, "argv", [str(script), "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(script), run_name="__main__")
+    assert "usage:" in capsys.readouterr().out
 
 
 def test_version_flag_prints_version(run_cli):
