@@ -1,6 +1,7 @@
 """Train a model like the shipped one, in one run on a GPU, and install it in the package.
 
-Run the command again to resume. Afterwards, run fit_matching_weights.py and fit_check_weights.py.
+Run the command again to resume. Afterwards, run fit_matching_weights.py, fit_check_weights.py and
+measure_pipelines.py.
 """
 
 import argparse
@@ -106,6 +107,10 @@ def install_model(run_directory, corpus, packages_path, earlier_training):
         "packages": json.loads(packages_path.read_text()),
     }
     metrics["training"] |= {"earlier_training": earlier_training, "logit_scale": factor}
+    write_shipped_card(metrics)
+
+
+def write_shipped_card(metrics):
     write_card_and_metrics(PRETRAINED_DIRECTORY, metrics)
     shutil.copyfile(PRETRAINED_DIRECTORY / MODEL_CARD_NAME, Path(__file__).parents[1] / "model_card.md")
 
