@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 StrPath = str | os.PathLike[str]
 TokenizationName = Literal["class", "lexeme"]
