@@ -18,7 +18,7 @@ SINGLE_TEXT_COUNT = 100
 BASELINE_BATCH_SIZE = 8
 
 
-def mask_token(text, rng, max_token_count):
+def mask_random_token(text, rng, max_token_count):
     """Truncate the text to what the stock pipeline takes, and mask one token."""
     tokens = hf_codenet.tokenize(text)[:max_token_count]
     token = rng.choice(tokens)
@@ -26,7 +26,7 @@ def mask_token(text, rng, max_token_count):
 
 
 def measure_alternately(functions, inputs):
-    """Return each function's times. They take turns on each input, since a shared host's speed drifts."""
+    """Return each function's times. They alternate on each input, since a shared host's speed drifts."""
     durations = defaultdict(list)
     for value in inputs:
         for function in functions:
@@ -37,13 +37,13 @@ def measure_alternately(functions, inputs):
 def compare_functions(job, functions, texts):
     """A baseline gets the texts sorted by length, which minimizes its padding."""
     single_durations = measure_alternately(functions, texts[:SINGLE_TEXT_COUNT])
-    report(f"{job}, one text", *map(statistics.median, single_durations))
+    print_comparison(f"{job}, one text", *map(statistics.median, single_durations))
     texts = sorted(texts, key=lambda text: len(hf_codenet.tokenize(text)))
     chunks = [texts[start : start + CHUNK_SIZE] for start in range(0, len(texts), CHUNK_SIZE)]
-    report(f"{job}, {len(texts):,} texts", *map(sum, measure_alternately(functions, chunks)))
+    print_comparison(f"{job}, {len(texts):,} texts", *map(sum, measure_alternately(functions, chunks)))
 
 
-def report(job, seconds, baseline_seconds):
+def print_comparison(job, seconds, baseline_seconds):
     print_row(job, *map(format_duration, (seconds, baseline_seconds)), f"{baseline_seconds / seconds:.2f}x")
 
 
@@ -66,7 +66,7 @@ def main():
         load_pipeline = partial(transformers.pipeline, "fill-mask", model=path)
         code_pipeline = load_pipeline(pipeline_class=hf_codenet.CodeFillMaskPipeline)
         stock_pipeline = load_pipeline(batch_size=BASELINE_BATCH_SIZE)
-        texts = [mask_token(text, rng, stock_pipeline.tokenizer.model_max_length) for text in texts]
+        texts = [mask_random_token(text, rng, stock_pipeline.tokenizer.model_max_length) for text in texts]
         compare_functions("`CodeFillMaskPipeline`", (code_pipeline, stock_pipeline), texts)
 
 

@@ -44,7 +44,7 @@ def iter_batches(table, rng):
         yield [text for index in indices for text in rng.choice(problems[index], 2, replace=False)]
 
 
-# Tables take turns, since a program from another table is too easy a negative.
+# Batches alternate between tables, since a program from another table is too easy a negative.
 output_directory, step_count, *tables = sys.argv[1:]
 sources = [iter_batches(table, np.random.default_rng(0)) for table in tables]
 texts = [text for step in range(int(step_count)) for text in next(sources[step % len(sources)])]

@@ -184,6 +184,7 @@ def test_clone_example_saves_model_that_embed_reads(run_example, model, tmp_path
     vectors = embed(texts, tmp_path / "out")
     for sentence_transformer in (trained, load_sentence_transformer(tmp_path / "out")):
         np.testing.assert_allclose(vectors, sentence_transformer.encode(texts), atol=1e-4)
+    assert not np.allclose(vectors, embed(texts, model), atol=1e-3)
     assert isinstance(load_encoder(tmp_path / "out", None, None).backend, OnnxBackend)  # the light install
     pair = ["y = x + 7;", "y = x - 7;"]
     trained_distance, frozen_distance = (

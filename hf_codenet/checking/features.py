@@ -43,7 +43,7 @@ class FeatureExtractor:
     ) -> list[tuple[Proposal, Features]]:
         """A feature that starts with `kind:` has one weight for each kind of edit.
 
-        The search for repeats is slow, so it is only done for proposals that `is_promising` accepts.
+        The search for repeats is slow, so a proposal that `is_promising` rejects before it is dropped.
         """
         rows = []
         for proposal, indentation in zip(proposals, self._describe_indentation(proposals)):

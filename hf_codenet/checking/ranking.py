@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -53,9 +54,18 @@ def describe_proposals(
     return FeatureExtractor(source, encoded, brackets).extract_features(proposals, is_promising)
 
 
-def compute_log_odds(calibration: Calibration, proposal: Proposal, features: Features) -> float:
+def compute_probability(calibration: Calibration, proposal: Proposal, features: Features) -> float:
     log_odds = math.fsum(calibration.check_weights.get(name, 0) * value for name, value in features.items())
-    return min(log_odds, get_max_log_odds(proposal, features))
+    return to_probability(min(log_odds, get_max_log_odds(proposal, features)))
+
+
+def _can_reach_threshold(
+    calibration: Calibration, threshold: float, proposal: Proposal, features: Features
+) -> bool:
+    """`features` lacks those of repeats, so each is given its most favourable value."""
+    names = (f"{proposal.kind}:{name}" for name in REPEAT_FEATURE_NAMES)
+    best_repeats = {name: MAX_REPEAT_FEATURE for name in names if calibration.check_weights.get(name, 0) > 0}
+    return compute_probability(calibration, proposal, features | best_repeats) >= threshold
 
 
 def get_max_log_odds(proposal: Proposal, features: Features) -> float:
@@ -82,11 +92,11 @@ class EditRanker:
         selections: Sequence[np.ndarray] | None = None,
     ) -> list[list[RankedProposal]]:
         """Return each source's edits, best first: those that reach `threshold`, or at least `top_count`."""
-        rankings, limits = [], [build_limits(threshold, top_count, source.has_main) for source in sources]
-        for encoded, ranking in self._iter_rankings(
-            sources, limits, 0 if top_count else threshold, selections
-        ):
-            reported = [entry for entry in ranking if top_count or entry.probability >= threshold]
+        limits = [build_limits(threshold, top_count, source.has_main) for source in sources]
+        min_probability = 0 if top_count else threshold
+        rankings = []
+        for encoded, ranking in self._iter_rankings(sources, limits, min_probability, selections):
+            reported = [entry for entry in ranking if entry.probability >= min_probability]
             rankings.append(self._group_alternatives(encoded, reported))
         return rankings
 
@@ -118,20 +128,11 @@ class EditRanker:
         self, source: LexedSource, encoded: EncodedText, proposals: list[Proposal], threshold: float
     ) -> list[RankedProposal]:
         calibration = self._model.calibration
-
-        def can_reach_threshold(proposal: Proposal, features: Features) -> bool:
-            names = (f"{proposal.kind}:{name}" for name in REPEAT_FEATURE_NAMES)
-            best_repeats = {
-                name: MAX_REPEAT_FEATURE for name in names if calibration.check_weights.get(name, 0) > 0
-            }
-            return (
-                to_probability(compute_log_odds(calibration, proposal, features | best_repeats)) >= threshold
-            )
-
+        can_reach_threshold = partial(_can_reach_threshold, calibration, threshold) if threshold else None
         ranking = [
             RankedProposal(
                 proposal,
-                to_probability(compute_log_odds(calibration, proposal, features)),
+                compute_probability(calibration, proposal, features),
                 "completes_balance" in features,
             )
             for proposal, features in describe_proposals(

@@ -98,12 +98,15 @@ def _load_predictor(
 
     directory = find_model_directory(PRETRAINED_DIRECTORY if model is None else model)
     vocabulary, fingerprint = load_vocabulary(directory), compute_model_fingerprint(directory)
+    config = read_json(directory / CONFIG_NAME)
+    shape = _get_shape(config)
+    layer_count = shape[0]
     has_graph = needs_head or (directory / ONNX_DIRECTORY_NAME / HIDDEN_STATE_GRAPH_NAME).is_file()
     backend: Backend
     if has_graph and is_export_current(directory, fingerprint):
-        backend = OnnxBackend(directory, directory / ONNX_DIRECTORY_NAME, threads)
-    elif not needs_head and _is_fine_tuned_shipped_model(directory):
-        backend = OnnxBackend(directory, PRETRAINED_DIRECTORY / ONNX_DIRECTORY_NAME, threads)
+        backend = OnnxBackend(directory, directory / ONNX_DIRECTORY_NAME, layer_count, threads)
+    elif not needs_head and _can_use_shipped_graph(config, directory):
+        backend = OnnxBackend(directory, PRETRAINED_DIRECTORY / ONNX_DIRECTORY_NAME, layer_count, threads)
     else:
         with require_full_install(f"{model} has no ONNX export (see `hf-codenet export`), so it"):
             from hf_codenet.modeling.persistence import load_weights
@@ -112,13 +115,11 @@ def _load_predictor(
         torch_model = load_weights(directory, needs_head)
         torch_model.to(get_default_device())
         backend = TorchBackend(torch_model, vocabulary, threads)
-    shape = _get_shape(read_json(directory / CONFIG_NAME))
     return MaskedLMPredictor(backend, vocabulary, *shape, directory, Calibration.load(directory), fingerprint)
 
 
-def _is_fine_tuned_shipped_model(directory: Path) -> bool:
-    """A graph has no weights, so the shipped one runs such an encoder without an export of its own."""
-    config = read_json(directory / CONFIG_NAME)
+def _can_use_shipped_graph(config: dict[str, Any], directory: Path) -> bool:
+    """A graph has no weights, so the shipped one runs any encoder of the same architecture."""
     return has_architecture(config, PRETRAINED_DIRECTORY) and (directory / WEIGHTS_NAME).is_file()
 
 

@@ -76,12 +76,12 @@ def list_export_files(directory: Path) -> list[str]:
 
 
 class OnnxBackend:
-    def __init__(self, directory: Path, graph_directory: Path, thread_count: int | None = None) -> None:
+    def __init__(
+        self, directory: Path, graph_directory: Path, layer_count: int, thread_count: int | None = None
+    ) -> None:
         self._directory, self._graph_directory = directory, graph_directory
         # A small batch fits in the cache, but with one layer the cost of each call matters more.
-        self.max_batch_tokens = (
-            1024 if read_json(directory / CONFIG_NAME).get("num_hidden_layers") == 1 else 512
-        )
+        self.max_batch_tokens = 1024 if layer_count == 1 else 512
         self.concurrent_batch_count = thread_count or get_physical_core_count()
         self._sessions: dict[tuple[str, int], Any] = {}
         self._session_lock = threading.Lock()

@@ -42,15 +42,13 @@ def load_weights(directory: Path, needs_head: bool = True) -> BertForMaskedLM:
     missing_names = {
         name for name in loading_info["missing_keys"] if needs_head or not name.startswith("cls.")
     }
-    # `resize_token_embeddings` makes the two output biases one tensor, which is then saved once.
     predictions = model.cls.predictions
-    if (
-        missing_names
-        >= model.cls.predictions.transform.state_dict(prefix="cls.predictions.transform.").keys()
-    ):
+    transform_names = predictions.transform.state_dict(prefix="cls.predictions.transform.").keys()
+    if missing_names >= transform_names:
         raise UserError(
             f"{directory} is an encoder without the head that predicts tokens; `embed` can read it"
         )
+    # `resize_token_embeddings` makes the two output biases one tensor, which is then saved once.
     if missing_names == {_DECODER_BIAS_NAME}:
         predictions.decoder.bias.data.copy_(predictions.bias.data)
     elif missing_names - {_LEGACY_BIAS_NAME} or (missing_names and model.config.tie_word_embeddings):

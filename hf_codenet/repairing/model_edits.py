@@ -11,7 +11,7 @@ from hf_codenet.checking.choices import sum_equivalent_proposals, to_log_odds, t
 from hf_codenet.checking.features import FeatureExtractor
 from hf_codenet.checking.lexed_source import LexedSource
 from hf_codenet.checking.proposals import Choice, EditProposer, Proposal, ProposalLimits
-from hf_codenet.checking.ranking import compute_log_odds
+from hf_codenet.checking.ranking import compute_probability
 from hf_codenet.modeling.predictor import MaskedLMPredictor
 from hf_codenet.repairing.versions import Change
 
@@ -36,7 +36,7 @@ class ModelEdits:
             sum_equivalent_proposals(source, groups), self._proposer, source, encoded, brackets
         )
         for group, features in FeatureExtractor(source, encoded, brackets).extract_features(groups):
-            cost = -math.log(to_probability(compute_log_odds(self._model.calibration, group, features)))
+            cost = -math.log(compute_probability(self._model.calibration, group, features))
             for choice in group.choices:
                 is_unbalanced = brackets.compute_file_gain(group._replace(choices=(choice,))) < 0
                 choice_cost = -math.log(choice.probability) if group.kind == "replace" else 0
